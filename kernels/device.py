@@ -1,0 +1,69 @@
+"""What a device offers the kernels, and how they are launched on it."""
+
+import functools
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import triton
+import triton.language as tl
+
+INTERPRETED = bool(triton.knobs.runtime.interpret)
+
+# Shared memory that one program may use, in bytes, by compute capability. Other cards get the smallest.
+SHARED_BYTES = {80: 166_912, 86: 101_376, 90: 232_448, 120: 101_376}
+
+
+class Card(NamedTuple):
+    """The facts about a GPU that choose tiles and splits."""
+
+    capability: int
+    processors: int
+
+    @property
+    def shared_bytes(self) -> int:
+        return SHARED_BYTES.get(self.capability, min(SHARED_BYTES.values()))
+
+
+@functools.cache
+def card(device: torch.device) -> Card:
+    """The GPU behind a device. The interpreter stands in for a small one."""
+    if device.type != "cuda":
+        return Card(capability=90, processors=4)
+    properties = torch.cuda.get_device_properties(device)
+    return Card(10 * properties.major + properties.minor, properties.multi_processor_count)
+
+
+def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **options: Any) -> None:
+    """Run a kernel over a one-dimensional grid, on the tensors' own device."""
+    if programs == 0:
+        return
+    if INTERPRETED:
+        with np.errstate(all="ignore"):  # masked lanes overflow harmlessly
+            kernel[(programs,)](*arguments, **options)
+    elif device.type == "cuda" and device.index != torch.cuda.current_device():
+        with torch.cuda.device(device):
+            kernel[(programs,)](*arguments, **options)
+    else:
+        kernel[(programs,)](*arguments, **options)
+
+
+def obstacle(device: torch.device) -> str | None:
+    """Why kernels cannot run on a device, or None if they can."""
+    if not INTERPRETED:
+        if device.type != "cuda" or torch.version.hip:
+            return f"the kernels need an NVIDIA GPU (or TRITON_INTERPRET=1), and the tensors are on {device}"
+        if (capability := card(device).capability) < 80:
+            return f"the kernels need a GPU of sm_80 or newer, and {device} is sm_{capability}"
+    try:
+        launch(_write_one, 1, device, torch.empty(1, dtype=torch.float32, device=device))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:  # a missing C compiler, header or driver library each raise their own kind
+        return f"Triton cannot start ({type(error).__name__}: {error})"
+    return None
+
+
+@triton.jit
+def _write_one(target: tl.tensor) -> None:
+    tl.store(target, 1.0)

@@ -1,0 +1,69 @@
+"""Compiling the kernels for a GPU that is not there, to learn what they would need on it."""
+
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+from unittest import mock
+
+import triton
+from triton.backends.compiler import GPUTarget
+
+from pointattn.kernels import device
+
+
+class Footprint(NamedTuple):
+    """What one program of a compiled kernel occupies."""
+
+    shared_bytes: int
+    registers: int
+    spilled_bytes: int
+
+
+class _AbsentDriver:
+    def __init__(self, capability: int) -> None:
+        self.capability = capability
+
+    def get_current_device(self) -> int:
+        return self.capability  # Triton keeps one cache for each device
+
+    def get_current_stream(self, _device: int) -> int:
+        return 0
+
+    def get_current_target(self) -> GPUTarget:
+        return GPUTarget("cuda", self.capability, 32)
+
+
+@contextmanager
+def compiling_for(capability: int, processors: int = 132) -> Iterator[list[Any]]:
+    """Inside, launchers given CPU tensors compile their kernels and run nothing. Yields the compiled kernels."""
+    if device.INTERPRETED:
+        raise RuntimeError("compiling needs a process without TRITON_INTERPRET")
+    compiled: list[Any] = []
+    run = triton.JITFunction.run
+
+    def compile_only(kernel: Any, *arguments: Any, **options: Any) -> None:
+        compiled.append(run(kernel, *arguments, **{**options, "warmup": True}))
+
+    with (
+        mock.patch.object(triton.runtime.driver, "_active", _AbsentDriver(capability)),
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(device, "card", lambda _: device.Card(capability, processors)),
+        mock.patch("pointattn.backend.triton_obstacle", lambda _: None),
+    ):
+        yield compiled
+
+
+def footprint(kernel: Any) -> Footprint:
+    """The resources of a kernel from `compiling_for`."""
+    usage = dict(re.findall(r"(REG|STACK):(\d+)", _dump(kernel, "-res-usage")))
+    return Footprint(kernel.metadata.shared, int(usage["REG"]), int(usage["STACK"]))
+
+
+def _dump(kernel: Any, option: str) -> str:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
+        binary.write(kernel.asm["cubin"])
+        binary.flush()
+        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, binary.name], text=True)

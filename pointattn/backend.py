@@ -1,0 +1,83 @@
+"""Which implementation runs: the user's choice, and what `auto` makes of this machine."""
+
+import functools
+import importlib
+import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from types import ModuleType
+
+import torch
+from torch import Tensor
+
+BACKENDS = ("auto", "triton", "torch", "reference")
+
+# A ContextVar would break torch.compile(fullgraph=True).
+_choice = threading.local()
+
+
+def current_backend() -> str:
+    """The backend that this thread asked for."""
+    return getattr(_choice, "backend", "auto")
+
+
+@contextmanager
+def use_backend(backend: str) -> Iterator[None]:
+    """Run this thread's operators, and later their backward passes, on one backend.
+
+    Args:
+        backend: "auto" (the default), "triton" (the kernels, or an error that says why not), "torch" (the
+            fallback, with memory linear in N) or "reference" (the dense formulas).
+    """
+    if backend not in BACKENDS:
+        raise ValueError(f"backend must be one of {', '.join(BACKENDS)}; got {backend!r}")
+    previous = current_backend()
+    _choice.backend = backend
+    try:
+        yield
+    finally:
+        _choice.backend = previous
+
+
+@functools.cache
+def triton_obstacle(device: torch.device) -> str | None:
+    """Why the Triton kernels cannot run on a device, or None if they can."""
+    try:
+        from pointattn.kernels import device as kernel_device
+    except ImportError as error:
+        return f"Triton cannot be imported ({error})"
+    return kernel_device.obstacle(device)
+
+
+def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype) -> tuple[str, str]:
+    """The backend that runs for such tensors, "triton" or "torch", and the reason."""
+    if backend == "torch":
+        return "torch", "it was asked for"
+    if backend == "auto" and device.type != "cuda":
+        return "torch", f"the kernels need an NVIDIA GPU, and the tensors are on {device.type}"
+    obstacle = "the kernels do not take float64" if dtype == torch.float64 else triton_obstacle(device)
+    if obstacle is None:
+        return "triton", f"the kernels run on {device}"
+    if backend == "triton":
+        raise RuntimeError(f"the triton backend cannot run: {obstacle}")
+    _warn_once(obstacle)
+    return "torch", obstacle
+
+
+def implementation(family: str, backend: str, tensor: Tensor) -> ModuleType:
+    """`pointattn.kernels.<family>` or `pointattn.fallback.<family>`, which define the same functions.
+
+    Call it inside a registered op: it may warn, which torch.compile cannot trace.
+    """
+    return _load(resolve_backend(backend, tensor.device, tensor.dtype)[0], family)
+
+
+@functools.cache
+def _load(backend: str, family: str) -> ModuleType:
+    return importlib.import_module(f"pointattn.{'kernels' if backend == 'triton' else 'fallback'}.{family}")
+
+
+@functools.cache
+def _warn_once(obstacle: str) -> None:
+    warnings.warn(f"pointattn is using its slower PyTorch fallback: {obstacle}", RuntimeWarning, stacklevel=2)

@@ -1,0 +1,69 @@
+"""Registration with `torch.library`, and a cheaper route to the same code for plain eager calls."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+_PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
+
+
+class Operator:
+    """A function registered as `torch.ops.pointattn.<its name>`. Call it with every argument, by position.
+
+    Tracers, dispatch modes and tensor subclasses get the registered op. Plain eager calls skip the dispatcher,
+    whose cost in Python exceeds that of a small kernel.
+
+    Args:
+        run: the annotated function. Its first argument is a tensor, and its results are fresh tensors.
+        fake: makes empty results of the same shapes, strides and dtypes.
+        save, backward: as `setup_context` and `backward` of `torch.library.register_autograd`. Without them,
+            differentiating through the results raises.
+    """
+
+    def __init__(
+        self,
+        run: Callable[..., Any],
+        fake: Callable[..., Any],
+        save: Callable[..., None] | None = None,
+        backward: Callable[..., Any] | None = None,
+    ) -> None:
+        self.run = run
+        self.registered = torch.library.custom_op(f"pointattn::{run.__name__}", self._run, mutates_args=(),
+                                                  schema=torch.library.infer_schema(run, mutates_args=()))  # fmt: skip
+        self.registered.register_fake(fake)
+        self.differentiable: Callable[..., Any] = self.registered
+        if save is not None and backward is not None:
+            self.registered.register_autograd(backward, setup_context=save)
+
+            def forward(ctx: Any, *arguments: Any) -> Any:
+                results = self._run(*arguments)
+                save(ctx, arguments, results)
+                return results
+
+            methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
+            function: Any = type(run.__name__, (torch.autograd.Function,), methods)
+            self.differentiable = function.apply
+
+    def __call__(self, *arguments: Any) -> Any:
+        if torch.compiler.is_compiling() or _is_intercepted(arguments[0]):
+            return self.registered(*arguments)
+        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):  # type: ignore[attr-defined]
+            return self.differentiable(*arguments)
+        return self._run(*arguments)
+
+    def _run(self, *arguments: Any) -> Any:
+        # The public function has already cast for autocast; sums in float32 must stay in float32.
+        with torch._C._DisableAutocast():
+            return self.run(*arguments)
+
+
+def _is_intercepted(tensor: Tensor) -> bool:
+    return (
+        type(tensor) not in _PLAIN_TENSORS
+        or tensor.is_meta
+        or torch._C._len_torch_dispatch_stack() > 0
+        or torch._C._are_functorch_transforms_active()
+        or torch.jit.is_tracing()
+    )

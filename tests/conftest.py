@@ -1,0 +1,38 @@
+import os
+
+import pytest
+import torch
+from hypothesis import settings
+
+# Triton reads this when it is first imported.
+if not torch.cuda.is_available():
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=20, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def poisoned_buffers():
+    """Fresh buffers hold NaN (or the largest integer), so that an element that nobody wrote shows."""
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+@pytest.fixture(params=["torch", "triton"])
+def backend(request, poisoned_buffers):
+    """Runs the test on the fallback and on the kernels: natively on a GPU, otherwise interpreted."""
+    from pointattn import use_backend
+
+    if request.param == "triton":
+        pytest.importorskip("triton")
+    with use_backend(request.param):
+        yield request.param

@@ -1,0 +1,20 @@
+"""What many tests share."""
+
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+
+DEVICE = torch.device("cuda", 0) if torch.cuda.is_available() else torch.device("cpu")
+DTYPES = [torch.float32, torch.bfloat16, torch.float16]
+ROOT = Path(__file__).parent.parent
+
+
+def run_python(*arguments):
+    """Runs Python in a process without the interpreter switch, and returns what it printed."""
+    environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
+    done = subprocess.run([sys.executable, *arguments], env=environment, cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
