@@ -1,0 +1,29 @@
+"""The command line. Commands import what they need when they run, so that help works without the extras."""
+
+from typing import Annotated
+
+import typer
+
+from pointattn.cli.errors import OneLineErrors
+from pointattn.version import __version__
+
+app = typer.Typer(cls=OneLineErrors, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        typer.echo(f"pointattn {__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", help="Print the version.", callback=_print_version, is_eager=True)
+    ] = False,
+) -> None:
+    """Attention on point clouds: profile the operators, and train and apply the networks."""
+
+
+def main() -> None:
+    app(prog_name="pointattn")

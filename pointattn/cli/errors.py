@@ -1,0 +1,51 @@
+"""The one place where a failed command becomes a line of text and an exit status."""
+
+import os
+from typing import Any, NoReturn
+
+import typer
+from typer.core import TyperGroup
+
+TRACEBACK_VARIABLE = "POINTATTN_TRACEBACK"
+INTERRUPTED_STATUS = 130
+
+# The extra that installs each optional package.
+EXTRAS = {
+    **dict.fromkeys(("laspy", "lazrs", "plyfile", "h5py", "pandas"), "data"),
+    **dict.fromkeys(("lightning", "torchmetrics", "safetensors"), "train"),
+}
+
+
+class OneLineErrors(TyperGroup):
+    """Commands raise ordinary exceptions, and this reports them."""
+
+    def invoke(self, ctx: Any) -> Any:
+        try:
+            return super().invoke(ctx)
+        except (typer.Exit, BrokenPipeError):
+            raise
+        except typer.TyperException as error:
+            _stop(f"error: {error.format_message()}", error.exit_code)
+        except (KeyboardInterrupt, typer.Abort) as interrupt:
+            _stop(f"interrupted: {interrupt}" if str(interrupt) else "interrupted", INTERRUPTED_STATUS)
+        except Exception as error:
+            if os.environ.get(TRACEBACK_VARIABLE) == "1":
+                raise
+            _stop(f"error: {_explain(error)}", 1)
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError) and (extra := EXTRAS.get(str(error.name).partition(".")[0])):
+        return f"this needs {error.name}, which comes with the '{extra}' extra: pip install 'pointattn[{extra}]'"
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    if isinstance(error, MemoryError):
+        return f"out of memory. {error}"
+    if isinstance(error, ValueError | OSError | RuntimeError):
+        return str(error)
+    return f"{type(error).__name__}: {error} (set {TRACEBACK_VARIABLE}=1 for the traceback)"
+
+
+def _stop(message: str, status: int) -> NoReturn:
+    typer.echo(" ".join(message.split()), err=True)
+    raise typer.Exit(status)
