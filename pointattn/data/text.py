@@ -1,0 +1,132 @@
+"""Column text: CSV, XYZ, PTS and what spreadsheets make of them."""
+
+import csv
+import re
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import IO, Any
+
+import numpy as np
+import pandas as pd
+
+from pointattn.data.cloud import Cloud, match_columns
+
+SEPARATORS = ("\t", ";", ",", "|", " ")
+LINES_SEARCHED = 100
+NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*")
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Where a file's table is. `above` holds the lines before its first row, the header last if there is one."""
+
+    above: list[str]
+    separator: str
+    decimal: str
+    columns: dict[str, int]
+    names: list[str] | None
+
+
+class TextCloud(Cloud):
+    suffixes = (".csv", ".txt", ".xyz", ".pts", ".tsv", ".asc")
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with _open(path) as stream:
+            self._layout = layout = _find_layout([line.rstrip("\n") for line in islice(stream, LINES_SEARCHED)])
+        table = self._read_table(decimal=layout.decimal, na_values=[""], low_memory=False)
+        table = table.dropna(how="all")
+        if layout.names and table.iloc[:, len(layout.names) :].notna().any(axis=None):
+            raise ValueError(f"its rows have more cells than the {len(layout.names)} that its header names")
+        self._rows = table.index
+        # A column that is empty throughout is one that the file does not have.
+        filled = {name: at for name, at in layout.columns.items() if name in "xyz" or table[at].notna().any()}
+        super().__init__(path, {name: self._numbers(name, table[at]) for name, at in filled.items()})
+
+    def write(self, target: Path, codes: np.ndarray) -> None:
+        layout = self._layout
+        table = self._read_table(dtype=str).loc[self._rows]  # as text, so that every digit stays
+        above = list(layout.above)
+        position = layout.columns.get("classification", table.shape[1])
+        if layout.names and "classification" not in layout.columns:
+            position = len(layout.names)
+            above[-1] = f"{above[-1].rstrip(' ')}{layout.separator}classification"
+        table[position] = codes
+        with _open(target, "w") as stream:
+            stream.writelines(f"{line}\n" for line in above)
+            table.to_csv(stream, sep=layout.separator, header=False, index=False, lineterminator="\n")
+
+    def _read_table(self, **options: Any) -> pd.DataFrame:
+        layout = self._layout
+        with _open(self.path) as stream:
+            for _ in layout.above:
+                stream.readline()
+            start = stream.tell()
+            first_rows = [_cells(line.rstrip("\n"), layout.separator) for line in islice(stream, LINES_SEARCHED)]
+            width = max(map(len, [layout.names or [], *first_rows]))
+            stream.seek(start)
+            return pd.read_csv(
+                stream,
+                sep=r"\s+" if layout.separator == " " else layout.separator,
+                names=range(width),
+                skipinitialspace=True,
+                skip_blank_lines=False,  # so that a row's index gives its line
+                keep_default_na=False,
+                encoding_errors="surrogateescape",
+                **options,
+            )
+
+    def _numbers(self, name: str, column: pd.Series) -> np.ndarray:
+        numbers = column
+        if not pd.api.types.is_numeric_dtype(column):
+            # Beside decimal commas, a point may be a thousands separator: swapping the two refuses it.
+            marks = str.maketrans(",.", ".,") if self._layout.decimal == "," else {}
+            numbers = pd.to_numeric(column.str.translate(marks), errors="coerce")
+        if numbers.isna().any():
+            row = numbers.isna().idxmax()
+            found = "empty" if pd.isna(column[row]) else repr(column[row])
+            raise ValueError(
+                f"line {len(self._layout.above) + row + 1}: {name} is {found}, where a number such as "
+                f"1234{self._layout.decimal}5 belongs"
+            )
+        return numbers.to_numpy()
+
+
+def _open(path: Path, mode: str = "r") -> IO[str]:
+    return path.open(mode, encoding="utf-8-sig" if mode == "r" else "utf-8", errors="surrogateescape")
+
+
+def _cells(line: str, separator: str) -> list[str]:
+    return line.split() if separator == " " else next(csv.reader([line], delimiter=separator), [])
+
+
+def _find_layout(lines: list[str]) -> Layout:
+    for number, line in enumerate(lines):
+        for separator in SEPARATORS:
+            names = _cells(line.lstrip("#/ "), separator)
+            if {"x", "y", "z"} <= (columns := match_columns(names)).keys() and _heads_rows(lines, number, separator):
+                return _layout(lines, number + 1, separator, columns, names)
+    for number, line in enumerate(lines):
+        for separator in SEPARATORS:
+            cells = _cells(line, separator)
+            if len(cells) >= 3 and all(map(NUMBER.fullmatch, cells[:3])):
+                title = next((text for text in reversed(lines[:number]) if text.strip(" \t;,")), "")
+                if not title.startswith("#") and sum(map(bool, _cells(title, separator))) == len(cells):
+                    raise ValueError(f"its header, {title!r}, must name the columns x, y and z")
+                return _layout(lines, number, separator, {"x": 0, "y": 1, "z": 2}, None)
+    raise ValueError(f"its first {LINES_SEARCHED} lines hold no UTF-8 table of x, y and z")
+
+
+def _heads_rows(lines: list[str], number: int, separator: str) -> bool:
+    """Tells a header from a title that happens to mention x, y and z: numbers follow it, or nothing does."""
+    below = next((line for line in lines[number + 1 :] if line.strip(" \t;,")), "0")
+    return any(map(NUMBER.fullmatch, _cells(below, separator)))
+
+
+def _layout(lines: list[str], start: int, separator: str, columns: dict[str, int], names: list[str] | None) -> Layout:
+    rows = [_cells(line, separator) for line in lines[start:]]
+    coordinates = "".join(cell for row in rows for axis in "xyz" for cell in row[columns[axis] : columns[axis] + 1])
+    return Layout(
+        lines[:start], separator, "," if "," in coordinates and "." not in coordinates else ".", columns, names
+    )

@@ -1,0 +1,1 @@
+"""Train, evaluate and predict. Needs the `train` extra."""
