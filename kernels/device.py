@@ -38,6 +38,7 @@ def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **
     """Run a kernel over a one-dimensional grid, on the tensors' own device."""
     if programs == 0:
         return
+    options.setdefault("enable_fp_fusion", True)  # Triton's own default depends on its version
     if INTERPRETED:
         with np.errstate(all="ignore"):  # masked lanes overflow harmlessly
             kernel[(programs,)](*arguments, **options)

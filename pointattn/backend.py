@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 BACKENDS = ("auto", "triton", "torch", "reference")
+MAX_KERNEL_WIDTH = 256
 
 # A ContextVar would break torch.compile(fullgraph=True).
 _choice = threading.local()
@@ -50,13 +51,19 @@ def triton_obstacle(device: torch.device) -> str | None:
     return kernel_device.obstacle(device)
 
 
-def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype) -> tuple[str, str]:
+def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype, width: int = 0) -> tuple[str, str]:
     """The backend that runs for such tensors, "triton" or "torch", and the reason."""
-    if backend == "torch":
+    if backend in ("torch", "reference"):
         return "torch", "it was asked for"
     if backend == "auto" and device.type != "cuda":
         return "torch", f"the kernels need an NVIDIA GPU, and the tensors are on {device.type}"
-    obstacle = "the kernels do not take float64" if dtype == torch.float64 else triton_obstacle(device)
+    obstacle: str | None
+    if dtype == torch.float64:
+        obstacle = "the kernels do not take float64"
+    elif width > MAX_KERNEL_WIDTH:
+        obstacle = f"the kernels take heads up to {MAX_KERNEL_WIDTH} wide, and these are {width} wide"
+    else:
+        obstacle = triton_obstacle(device)
     if obstacle is None:
         return "triton", f"the kernels run on {device}"
     if backend == "triton":
@@ -65,12 +72,13 @@ def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype) -> t
     return "torch", obstacle
 
 
-def implementation(family: str, backend: str, tensor: Tensor) -> ModuleType:
+def implementation(family: str, backend: str, tensor: Tensor, width: int = 0) -> ModuleType:
     """`pointattn.kernels.<family>` or `pointattn.fallback.<family>`, which define the same functions.
 
-    Call it inside a registered op: it may warn, which torch.compile cannot trace.
+    Call it inside a registered op: it may warn, which torch.compile cannot trace. `width` is that of a head
+    which the kernels must hold whole.
     """
-    return _load(resolve_backend(backend, tensor.device, tensor.dtype)[0], family)
+    return _load(resolve_backend(backend, tensor.device, tensor.dtype, width)[0], family)
 
 
 @functools.cache

@@ -1,5 +1,25 @@
 """The operators as functions. Heads come last: (batch, points, heads, dim), or (total, heads, dim) when packed."""
 
+from pointattn.functional.attention import AttentionMap, point_attention, reconstruct_tokens, weighted_cross_attention
+from pointattn.functional.channel import channel_attention, projected_channel_attention
 from pointattn.functional.geometry import ball_query, farthest_point_sample, group, interpolate, knn, neighbor_max
+from pointattn.functional.supertokens import Assignment, offset_attention, supertoken_pool, supertoken_unpool
 
-__all__ = ["ball_query", "farthest_point_sample", "group", "interpolate", "knn", "neighbor_max"]
+__all__ = [
+    "Assignment",
+    "AttentionMap",
+    "ball_query",
+    "channel_attention",
+    "farthest_point_sample",
+    "group",
+    "interpolate",
+    "knn",
+    "neighbor_max",
+    "offset_attention",
+    "point_attention",
+    "projected_channel_attention",
+    "reconstruct_tokens",
+    "supertoken_pool",
+    "supertoken_unpool",
+    "weighted_cross_attention",
+]

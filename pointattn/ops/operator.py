@@ -20,6 +20,7 @@ class Operator:
         fake: makes empty results of the same shapes, strides and dtypes.
         save, backward: as `setup_context` and `backward` of `torch.library.register_autograd`. Without them,
             differentiating through the results raises.
+        schema: for a function whose annotations do not spell out its arguments.
     """
 
     def __init__(
@@ -28,10 +29,13 @@ class Operator:
         fake: Callable[..., Any],
         save: Callable[..., None] | None = None,
         backward: Callable[..., Any] | None = None,
+        schema: str | None = None,
     ) -> None:
         self.run = run
-        self.registered = torch.library.custom_op(f"pointattn::{run.__name__}", self._run, mutates_args=(),
-                                                  schema=torch.library.infer_schema(run, mutates_args=()))  # fmt: skip
+        schema = schema or torch.library.infer_schema(run, mutates_args=())
+        self.registered = torch.library.custom_op(
+            f"pointattn::{run.__name__}", self._run, mutates_args=(), schema=schema
+        )
         self.registered.register_fake(fake)
         self.differentiable: Callable[..., Any] = self.registered
         if save is not None and backward is not None:

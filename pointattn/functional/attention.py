@@ -1,0 +1,138 @@
+"""Point-wise attention, weighted cross-attention, and token reconstruction from its map."""
+
+import functools
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from pointattn.backend import current_backend
+from pointattn.functional.arguments import read_attention, read_tokens, unbatched
+from pointattn.ops.attention import attend
+from pointattn.packing import Packing
+from pointattn.position import Position
+from pointattn.reference import attention as reference
+from pointattn.reference.clouds import by_map, join
+from pointattn.scores import LOG2E, Scores
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class AttentionMap:
+    """The map of a weighted cross-attention. It carries gradients, and holds no tokens x points tensor."""
+
+    _scores: Scores
+    _lse: Tensor | None  # None on the reference backend
+    _backend: str
+
+    def dense(self) -> Tensor:
+        """The map as a matrix, for a plot: (batch, heads, tokens, points).
+
+        For packed points it is (heads, tokens, total), with each cloud's map in its own columns; if the tokens are
+        packed too, also in its own rows.
+        """
+        maps = by_map(lambda weights: weights, self._scores)
+        if self._scores.query_bounds is not None:
+            heads = zip(*(weights[0] for weights in maps), strict=True)
+            return torch.stack([torch.block_diag(*blocks) for blocks in heads])
+        return unbatched(torch.cat(maps, dim=3), self._scores.key_bounds)
+
+
+def point_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | None = None,
+    position: Position | None = None,
+    key_bias: Tensor | None = None,
+    packing: Packing | None = None,
+    query_packing: Packing | None = None,
+) -> Tensor:
+    """`softmax(scale * q.k + position bias + key_bias) v` within each cloud. A query without a key gives 0.
+
+    Args:
+        q: (batch, queries, heads, dim), or packed (total queries, heads, dim).
+        k: (batch, points, heads, dim), or packed (total, heads, dim).
+        v: like k, with a width of its own.
+        scale: `dim ** -0.5` by default.
+        position: the position bias, shared by the heads.
+        key_bias: (batch, points) or (batch, points, heads); packed, without the batch axis. -inf masks a point.
+        packing: of the points.
+        query_packing: of packed queries, if it differs from `packing`.
+
+    Returns:
+        Like q, with the width of v.
+    """
+    scores, v = read_attention(q, k, v, scale, position, key_bias, None, packing, query_packing)
+    return run_attention(scores, v, current_backend())[0]
+
+
+def weighted_cross_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keep: Tensor,
+    *,
+    scale: float | None = None,
+    position: Position | None = None,
+    packing: Packing | None = None,
+    query_packing: Packing | None = None,
+) -> tuple[Tensor, AttentionMap]:
+    """`softmax(keep * scale * q.k + position bias) v`: tokens gather from points, led by decision scores.
+
+    Args:
+        q, k, v, scale, position, packing, query_packing: as for `point_attention`.
+        keep: (batch, points), or packed (total,): each point's decision score.
+
+    Returns:
+        The output, and the map for `reconstruct_tokens`.
+    """
+    if keep is None:
+        raise TypeError("keep must be a tensor of decision scores; got None")
+    scores, v = read_attention(q, k, v, scale, position, None, keep, packing, query_packing)
+    backend = current_backend()
+    out, lse = run_attention(scores, v, backend)
+    return out, AttentionMap(scores, lse, backend)
+
+
+def reconstruct_tokens(wca_map: AttentionMap, tokens: Tensor, *, normalize: str = "softmax") -> Tensor:
+    """Spread tokens back over the points by the transposed map, on the backend that made the map.
+
+    Args:
+        wca_map: from `weighted_cross_attention`.
+        tokens: like that call's q, with a width of their own.
+        normalize: how a point's column of the map becomes weights: by a "softmax" over the tokens, as the thesis
+            prints it, or divided by its "sum".
+
+    Returns:
+        Like that call's k, with the width of the tokens.
+    """
+    if not isinstance(wca_map, AttentionMap):
+        raise TypeError(f"wca_map must be the second result of weighted_cross_attention; got {type(wca_map).__name__}")
+    if normalize not in ("softmax", "sum"):
+        raise ValueError(f"normalize must be 'softmax' or 'sum'; got {normalize!r}")
+    scores = wca_map._scores
+    tokens = read_tokens(tokens, scores.q, scores.query_bounds)
+    if wca_map._lse is None:
+        formula = functools.partial(reference.reconstruct_tokens, normalize=normalize)
+        out = join(by_map(formula, scores, (tokens, scores.query_bounds)), scores.key_bounds)
+    else:
+        out = attend(tokens, normalize == "softmax", wca_map._backend, *_transposed(scores, wca_map._lse))[0]
+    return unbatched(out, scores.key_bounds)
+
+
+def run_attention(scores: Scores, v: Tensor, backend: str) -> tuple[Tensor, Tensor | None]:
+    """The output in the caller's layout, and the log-sum-exp unless the reference ran."""
+    if backend == "reference":
+        out, lse = join(by_map(reference.weighted_sum, scores, (v, scores.key_bounds)), scores.query_bounds), None
+    else:
+        out, lse, _ = attend(v, False, backend, *scores)
+    return unbatched(out, scores.query_bounds), lse
+
+
+def _transposed(scores: Scores, lse: Tensor) -> Scores:
+    """The logarithm of the map, with the points as queries."""
+    q, k, _, keep, _, u, t, weight, query_bounds, key_bounds, scale = scores
+    if u is not None and t is not None:
+        u, t = -t, -u
+    return Scores(k, q, keep, None, lse * (-1 / LOG2E), u, t, weight, key_bounds, query_bounds, scale)

@@ -1,0 +1,161 @@
+"""Channel-wise attention: on its own, and between two linear layers."""
+
+import functools
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from pointattn.backend import current_backend
+from pointattn.checks import autocast_features, check_clouds, check_shape
+from pointattn.functional import arguments
+from pointattn.functional.arguments import batched, unbatched
+from pointattn.ops.channel import gram, mix
+from pointattn.packing import Packing
+from pointattn.reference import channel as reference
+from pointattn.reference.clouds import by_cloud, join
+from pointattn.scores import sum_dtype
+
+# The Gram form trades three products over the points for three of channels x channels in every cloud, in float32
+# and in more launches. It needs clouds this many times longer than wide, and this many elements in all.
+_GRAM_MIN_ASPECT = 4
+_GRAM_MIN_ELEMENTS = {"cpu": 1 << 17, "cuda": 1 << 24}
+_CENTRE_SAMPLES = 16
+
+
+def channel_attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    scale: float | Tensor | None = None,
+    unit_norm: bool = False,
+    dropout: float = 0.0,
+    packing: Packing | None = None,
+) -> Tensor:
+    """`v softmax(scale * k^T q)`: mix each head's channels by how they correlate over the cloud.
+
+    Args:
+        q, k, v: (batch, points, heads, dim), or packed (total, heads, dim).
+        scale: a number or (heads,), which may be learned. `dim ** -0.5` by default.
+        unit_norm: first scale each channel of q and k to unit length over the cloud, so that the softmax does not
+            sharpen as the cloud grows.
+        dropout: the probability of dropping each mixing weight. Pass 0 in evaluation.
+        packing: of the points.
+
+    Returns:
+        Like v.
+    """
+    arguments.check_heads("q", q, packing)
+    check_shape("k", k, q.shape)
+    check_shape("v", v, q.shape)
+    q, k, v = (batched(x, packing) for x in autocast_features(q=q, k=k, v=v))
+    heads, dim = q.shape[2:]
+    scale, bounds, backend = _read_scale(scale, q, heads, dim), arguments.bounds_of(packing, q), current_backend()
+    _check_dropout(dropout)
+    if backend == "reference":
+        formula = functools.partial(reference.channel_attention, scale=scale, unit_norm=unit_norm, dropout=dropout)
+        return unbatched(join(by_cloud(formula, (q, bounds), (k, bounds), (v, bounds)), bounds), packing)
+    moments = gram(q, k, 2 if unit_norm else 0, bounds, backend)
+    affinity, squares = moments.split((dim, 2), dim=2) if unit_norm else (moments, None)
+    return unbatched(mix(v, _mixing(affinity, squares, scale, dropout).mT, None, bounds, backend), packing)
+
+
+def projected_channel_attention(
+    x: Tensor,
+    qkv: torch.nn.Linear,
+    projection: torch.nn.Linear,
+    heads: int,
+    *,
+    scale: float | Tensor | None = None,
+    unit_norm: bool = False,
+    dropout: float = 0.0,
+    packing: Packing | None = None,
+) -> Tensor:
+    """`projection(channel_attention(*qkv(x)))`. Large clouds never have their points projected to q, k and v.
+
+    Args:
+        x: (batch, points, channels), or packed (total, channels).
+        qkv: to 3 * channels, laid out as (3, heads, dim).
+        projection: from channels to channels.
+        scale, unit_norm, dropout, packing: as for `channel_attention`.
+    """
+    clouds = check_clouds("x", x, packing, qkv.in_features)
+    if not _gram_form_pays(x, clouds, qkv, projection):
+        q, k, v = qkv(x).unflatten(-1, (3, heads, -1)).unbind(-3)
+        mixed = channel_attention(q, k, v, scale=scale, unit_norm=unit_norm, dropout=dropout, packing=packing)
+        return projection(mixed.flatten(-2))
+
+    _check_dropout(dropout)
+    x = batched(autocast_features(x=x)[0], packing)
+    channels, dtype = x.shape[2], sum_dtype(x)
+    bounds, backend = arguments.bounds_of(packing, x), current_backend()
+    with torch.autocast(x.device.type, enabled=False):
+        weight = qkv.weight.to(dtype)
+        bias = weight.new_zeros(3 * channels) if qkv.bias is None else qkv.bias.to(dtype)
+        if x.itemsize > 2:  # products of 16-bit numbers are exact in float32, and need no centring
+            x, centre = _centred(x, packing)
+            bias = functional.linear(centre, weight, bias)
+        x = x.unsqueeze(2)
+        points = x.shape[1] if bounds is None else bounds.diff()[:, None, None]
+        second_moments, sums, _ = gram(x, None, 1, bounds, backend).squeeze(1).split((channels, 1, 1), dim=1)
+
+        # With a column of ones joined to x, q^T k = Wq (x^T x) Wk^T holds for layers with a bias too.
+        weight_qk, weight_v = weight.split((2 * channels, channels))
+        bias_qk, bias_v = bias.expand(clouds, -1).unsqueeze(2).split((2 * channels, channels), dim=1)
+        with_x = torch.baddbmm(weight_qk @ second_moments, bias_qk, sums)
+        with_ones = weight_qk @ sums.mT + points * bias_qk
+        layers = torch.cat([weight_qk.expand(clouds, -1, -1), bias_qk], dim=2).unflatten(1, (2, heads, -1))
+        correlations = torch.cat([with_x, with_ones], dim=2).unflatten(1, (2, heads, -1))
+        affinity = correlations[:, 0] @ layers[:, 1].mT
+        squares = (correlations * layers).sum(-1).transpose(1, 2) if unit_norm else None
+        mixing = _mixing(affinity, squares, _read_scale(scale, x, heads, channels // heads), dropout)
+
+        values = torch.cat([weight_v.expand(clouds, -1, -1), bias_v], dim=2).unflatten(1, (heads, -1))
+        output_bias = None if projection.bias is None else projection.bias.to(dtype)
+        folded = functional.linear((mixing @ values).flatten(1, 2).mT, projection.weight.to(dtype))
+        matrix, shift = folded.unsqueeze(1).split((channels, 1), dim=2)
+        shift = shift.squeeze(2) if output_bias is None else shift.squeeze(2) + output_bias
+    return unbatched(mix(x, matrix, shift, bounds, backend).squeeze(2), packing)
+
+
+def _gram_form_pays(x: Tensor, clouds: int, *layers: torch.nn.Linear) -> bool:
+    # Reading a layer's weight would bypass whatever wraps or hooks it.
+    are_plain = all(
+        type(layer) is torch.nn.Linear and not layer._forward_hooks and not layer._forward_pre_hooks for layer in layers
+    )
+    least = max(_GRAM_MIN_ASPECT * clouds * x.shape[-1] ** 2, _GRAM_MIN_ELEMENTS.get(x.device.type, 0), 1)
+    return are_plain and current_backend() != "reference" and x.numel() >= least
+
+
+def _centred(x: Tensor, packing: Packing | None) -> tuple[Tensor, Tensor]:
+    """x less a centre for each cloud, and those centres. Any point near the mean keeps x^T x from cancelling."""
+    samples = torch.arange(_CENTRE_SAMPLES, device=x.device)
+    if packing is None:
+        centre = x.detach()[:, samples * x.shape[1] // _CENTRE_SAMPLES].mean(1)
+        return x - centre[:, None], centre
+    bounds = packing.bounds_on(x.device)[:, None]
+    lengths = bounds.diff(dim=0)
+    rows = (bounds[:-1] + samples * lengths // _CENTRE_SAMPLES).clamp(max=x.shape[1] - 1)
+    centre = torch.where(lengths > 0, x.detach()[0, rows].mean(1), 0)
+    return x - centre[packing.batch_on(x.device)], centre
+
+
+def _mixing(affinity: Tensor, squares: Tensor | None, scale: float | Tensor, dropout: float) -> Tensor:
+    """(clouds, heads, target, source) weights from q^T k and the squared lengths of q's and k's channels."""
+    if squares is not None:
+        inverse_q, inverse_k = squares.clamp(min=reference.NORM_FLOOR**2).sqrt().reciprocal().unbind(2)
+        affinity, scale = affinity * inverse_k.unsqueeze(2), scale * inverse_q.unsqueeze(3)
+    mixing = (affinity * scale).softmax(dim=-1)
+    return functional.dropout(mixing, dropout) if dropout else mixing
+
+
+def _read_scale(scale: float | Tensor | None, features: Tensor, heads: int, dim: int) -> float | Tensor:
+    if isinstance(scale, Tensor):
+        return arguments.read_term("scale", scale, features, (heads,), ()).reshape(-1, 1, 1)
+    return arguments.read_scale(scale, dim)
+
+
+def _check_dropout(dropout: float) -> None:
+    if not 0 <= dropout <= 1:
+        raise ValueError(f"dropout must be a probability, from 0 to 1; got {dropout}")

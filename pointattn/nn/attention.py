@@ -1,0 +1,181 @@
+"""The attention operators as layers, with their projections. None adds a residual or a normalisation."""
+
+import torch
+from torch import Tensor, nn
+
+from pointattn import functional as F
+from pointattn.checks import check_clouds, check_queries, check_shape
+from pointattn.nn.position_bias import PositionBias
+from pointattn.packing import Packing
+from pointattn.position import Position
+
+
+class _MultiHead(nn.Module):
+    def __init__(self, dim: int, heads: int) -> None:
+        super().__init__()
+        if heads < 1 or dim < 1 or dim % heads:
+            raise ValueError(f"dim must be a positive multiple of heads; got dim={dim} and heads={heads}")
+        self.dim, self.heads = dim, heads
+
+    def extra_repr(self) -> str:
+        return f"dim={self.dim}, heads={self.heads}"
+
+    def _split_heads(self, projected: Tensor) -> tuple[Tensor, ...]:
+        """Views of the parts, each `dim` wide, of a joint projection."""
+        return projected.unflatten(-1, (-1, self.heads, self.dim // self.heads)).unbind(-3)
+
+
+class PointAttention(_MultiHead):
+    """Self-attention among the points of each cloud (PSA).
+
+    Args:
+        dim: channels in and out.
+        heads: how many heads share them.
+        position_bias: add a learned bias of the offset between two points. `forward` then needs `xyz`.
+    """
+
+    def __init__(self, dim: int, heads: int, position_bias: bool = False) -> None:
+        super().__init__(dim, heads)
+        self.qkv = nn.Linear(dim, 3 * dim, bias=False)
+        self.position_bias = PositionBias() if position_bias else None
+        self.projection = nn.Linear(dim, dim)
+
+    def forward(self, x: Tensor, xyz: Tensor | None = None, packing: Packing | None = None) -> Tensor:
+        """x: (batch, points, dim) and xyz: (batch, points, 3), or both packed. Returns a tensor like x."""
+        check_clouds("x", x, packing, self.dim)
+        position = None
+        if self.position_bias is not None:
+            position = self.position_bias(_coordinates("xyz", xyz, x), packing=packing)
+        out = F.point_attention(*self._split_heads(self.qkv(x)), position=position, packing=packing)
+        return self.projection(out.flatten(-2))
+
+
+class ChannelAttention(_MultiHead):
+    """Attention among each head's channels, by their correlation over the cloud (CSA).
+
+    Args:
+        dim: channels in and out.
+        heads: how many heads share them.
+        unit_norm: correlate channels of unit length, with a learned scale for each head. Without it the softmax
+            sharpens as the cloud grows.
+    """
+
+    def __init__(self, dim: int, heads: int, unit_norm: bool = True) -> None:
+        super().__init__(dim, heads)
+        self.unit_norm = unit_norm
+        self.qkv = nn.Linear(dim, 3 * dim)
+        self.scale = nn.Parameter(torch.ones(heads)) if unit_norm else None
+        self.projection = nn.Linear(dim, dim)
+
+    def forward(self, x: Tensor, packing: Packing | None = None) -> Tensor:
+        """x: (batch, points, dim), or packed (total, dim). Returns a tensor like x."""
+        return F.projected_channel_attention(
+            x, self.qkv, self.projection, self.heads, scale=self.scale, unit_norm=self.unit_norm, packing=packing
+        )
+
+
+class SupertokenAttention(_MultiHead):
+    """Pool the points into learned supertokens, attend among those, and spread the result back.
+
+    Args:
+        dim: channels in and out.
+        heads: how many heads share them. Each has its own assignment.
+        tokens: the number of supertokens.
+        hard: give each point to one supertoken, with straight-through gradients.
+    """
+
+    def __init__(self, dim: int, heads: int, tokens: int, hard: bool = False) -> None:
+        super().__init__(dim, heads)
+        if tokens < 1:
+            raise ValueError(f"tokens must be at least 1; got {tokens}")
+        self.hard = hard
+        self.supertokens = nn.Parameter(torch.randn(tokens, heads, dim // heads))
+        self.kv = nn.Linear(dim, 2 * dim, bias=False)
+        self.among_tokens = PointAttention(dim, heads)
+        self.projection = nn.Linear(dim, dim)
+
+    def forward(self, x: Tensor, packing: Packing | None = None) -> Tensor:
+        """x: (batch, points, dim), or packed (total, dim). Returns a tensor like x."""
+        check_clouds("x", x, packing, self.dim)
+        if self.heads > 1:
+            k, v = self._split_heads(self.kv(x))
+            pooled, assignment = F.supertoken_pool(self.supertokens, k, v, hard=self.hard, packing=packing)
+            return self.projection(F.supertoken_unpool(assignment, self._refine(pooled)).flatten(-2))
+        # With one head every projection commutes with the pooling, so only the few tokens are projected.
+        (to_k, to_v), points = self.kv.weight.chunk(2), x.unsqueeze(-2)
+        pooled, assignment = F.supertoken_pool(self.supertokens @ to_k, points, points, hard=self.hard, packing=packing)
+        return F.supertoken_unpool(assignment, self.projection(self._refine(pooled @ to_v.mT))).squeeze(-2)
+
+    def _refine(self, pooled: Tensor) -> Tensor:
+        tokens = pooled.flatten(-2)
+        return (tokens + self.among_tokens(tokens)).view_as(pooled)
+
+
+class WeightedCrossAttention(_MultiHead):
+    """Tokens gather from all points of their cloud, led by the points' decision scores (WCA).
+
+    Args:
+        dim: channels of the tokens, of the points and of the result.
+        heads: how many heads share them.
+        position_bias: add a learned bias of the offset between token and point. `forward` then needs both their
+            coordinates.
+    """
+
+    def __init__(self, dim: int, heads: int, position_bias: bool = False) -> None:
+        super().__init__(dim, heads)
+        self.q = nn.Linear(dim, dim, bias=False)
+        self.kv = nn.Linear(dim, 2 * dim, bias=False)
+        self.position_bias = PositionBias() if position_bias else None
+        self.projection = nn.Linear(dim, dim)
+
+    def forward(
+        self,
+        tokens: Tensor,
+        x: Tensor,
+        keep: Tensor,
+        token_xyz: Tensor | None = None,
+        xyz: Tensor | None = None,
+        packing: Packing | None = None,
+        token_packing: Packing | None = None,
+    ) -> Tensor:
+        """
+        Args:
+            tokens: (batch, tokens, dim), or packed by `token_packing`.
+            x: (batch, points, dim), or packed by `packing`.
+            keep: like x without its channels: the decision scores.
+            token_xyz, xyz: like `tokens` and x, with 3 channels.
+
+        Returns:
+            Like `tokens`.
+        """
+        return self.attend(tokens, x, keep, token_xyz, xyz, packing, token_packing)[0]
+
+    def attend(
+        self,
+        tokens: Tensor,
+        x: Tensor,
+        keep: Tensor,
+        token_xyz: Tensor | None = None,
+        xyz: Tensor | None = None,
+        packing: Packing | None = None,
+        token_packing: Packing | None = None,
+    ) -> tuple[Tensor, F.AttentionMap]:
+        """What `forward` returns, and the map for `reconstruct_tokens`."""
+        clouds = check_clouds("x", x, packing, self.dim)
+        token_packing = check_queries("tokens", tokens, clouds, packing, token_packing, self.dim)
+        position: Position | None = None
+        if self.position_bias is not None:
+            coordinates = _coordinates("xyz", xyz, x), _coordinates("token_xyz", token_xyz, tokens)
+            position = self.position_bias(*coordinates, packing, token_packing)
+        q, (k, v) = self.q(tokens).unflatten(-1, (self.heads, -1)), self._split_heads(self.kv(x))
+        out, wca_map = F.weighted_cross_attention(
+            q, k, v, keep, position=position, packing=packing, query_packing=token_packing
+        )
+        return self.projection(out.flatten(-2)), wca_map
+
+
+def _coordinates(name: str, xyz: Tensor | None, features: Tensor) -> Tensor:
+    if xyz is None:
+        raise ValueError(f"{name} must be given, since this layer has position_bias=True; got None")
+    check_shape(name, xyz, (*features.shape[:-1], 3))
+    return xyz

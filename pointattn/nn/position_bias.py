@@ -1,0 +1,123 @@
+"""The learned position bias, with BatchNorm statistics over all pairs of points and no pair ever formed."""
+
+import torch
+from torch import Tensor, nn
+
+from pointattn.backend import current_backend
+from pointattn.checks import check_clouds, check_float, check_queries
+from pointattn.ops.channel import gram
+from pointattn.packing import Packing
+from pointattn.position import MAX_HIDDEN_UNITS, Position
+from pointattn.scores import sum_dtype
+
+
+class PositionBias(nn.Module):
+    """`score(relu(norm(embed(p_i - p_j))))` for each query i and point j of a cloud, as a `Position`.
+
+    `embed` has no bias, since `norm` would remove it. The result is float32 under autocast too.
+
+    Args:
+        hidden: the number of hidden units, 1 to 8.
+    """
+
+    def __init__(self, hidden: int = 3) -> None:
+        super().__init__()
+        if not 1 <= hidden <= MAX_HIDDEN_UNITS:
+            raise ValueError(f"hidden must be 1 to {MAX_HIDDEN_UNITS}; got {hidden}")
+        self.embed = nn.Linear(3, hidden, bias=False)
+        self.norm = nn.BatchNorm1d(hidden)
+        self.score = nn.Linear(hidden, 1, bias=False)
+
+    def forward(
+        self,
+        xyz: Tensor,
+        query_xyz: Tensor | None = None,
+        packing: Packing | None = None,
+        query_packing: Packing | None = None,
+    ) -> Position:
+        """
+        Args:
+            xyz: (batch, points, 3), or packed (total, 3). Survey coordinates should come as float64.
+            query_xyz: (batch, queries, 3), or packed; the points themselves by default.
+            packing: of the points.
+            query_packing: of packed queries, if it differs from `packing`.
+        """
+        weight = self.embed.weight.to(sum_dtype(self.embed.weight))
+        clouds = check_clouds("xyz", xyz, packing, 3)
+        check_float("xyz", xyz, weight.device)
+        sides = [(xyz, packing)]
+        if query_xyz is not None:
+            sides.append((query_xyz, check_queries("query_xyz", query_xyz, clouds, packing, query_packing, 3)))
+            check_float("query_xyz", query_xyz, weight.device)
+
+        # Not a matrix product, which autocast and TF32 would round.
+        embedded = [(offsets.unsqueeze(-2) * weight).sum(-1) for offsets in _centred(sides, weight.dtype)]
+        keys, queries = embedded[0], embedded[-1]
+        mean, variance = self.norm.running_mean, self.norm.running_var
+        if (self.norm.training or mean is None) and keys.numel() and queries.numel():
+            mean, variance, pairs = _pair_statistics(queries, keys, sides[-1][1], packing)
+            self._track(mean, variance, pairs)
+        assert mean is not None and variance is not None  # noqa: PT018
+        gain = self.norm.weight * (variance.to(weight.dtype) + self.norm.eps).rsqrt()
+        query = torch.addcmul(self.norm.bias.to(weight.dtype), queries - mean, gain)
+        return Position(query, keys * gain, self.score.weight.squeeze(0).to(weight.dtype))
+
+    @torch.no_grad()
+    def _track(self, mean: Tensor, variance: Tensor, pairs: Tensor | int) -> None:
+        norm = self.norm
+        if norm.running_mean is None or norm.running_var is None or norm.num_batches_tracked is None:
+            return
+        norm.num_batches_tracked += 1
+        momentum = 1 / norm.num_batches_tracked if norm.momentum is None else norm.momentum
+        others = (pairs - 1).clamp(min=1) if isinstance(pairs, Tensor) else max(pairs - 1, 1)
+        norm.running_mean += momentum * (mean - norm.running_mean)
+        norm.running_var += momentum * (variance * (pairs / others) - norm.running_var)
+
+
+def _centred(sides: list[tuple[Tensor, Packing | None]], dtype: torch.dtype) -> list[Tensor]:
+    """Each side's coordinates, less the mean of its cloud's points, which are the first side."""
+    xyz, packing = sides[0]
+    if xyz.numel() == 0:
+        return [coordinates.to(dtype) for coordinates, _ in sides]
+    # A first point as origin makes the coordinates small before they are narrowed or summed.
+    bounds = None if packing is None else packing.bounds_on(xyz.device)
+    first = xyz[:, 0] if bounds is None else xyz[bounds[:-1].clamp(max=xyz.shape[0] - 1)]
+    first = first.detach().to(torch.promote_types(xyz.dtype, dtype))
+    offsets = [(coordinates - _per_row(first, side_packing)).to(dtype) for coordinates, side_packing in sides]
+    if bounds is None:
+        mean = offsets[0].mean(1)
+    else:
+        sums = gram(offsets[0][None, :, None], None, 1, bounds, current_backend())[:, 0, -1]
+        mean = sums / bounds.diff().clamp(min=1)[:, None]
+    return [offset - _per_row(mean, side[1]) for offset, side in zip(offsets, sides, strict=True)]
+
+
+def _pair_statistics(
+    queries: Tensor, keys: Tensor, query_packing: Packing | None, packing: Packing | None
+) -> tuple[Tensor, Tensor, Tensor | int]:
+    """The mean and variance of `query - key` over each cloud's pairs, and their number. Keys have mean 0 by cloud."""
+    if packing is None and query_packing is None:
+        variance, mean = torch.var_mean(queries, (0, 1), correction=0)
+        key_variance = variance if keys is queries else keys.square().mean((0, 1))
+        return mean, variance + key_variance, queries.shape[0] * queries.shape[1] * keys.shape[1]
+    query_counts, key_counts = _lengths(queries, query_packing), _lengths(keys, packing)
+    pairs = (query_counts * key_counts).sum()
+
+    def pair_mean(values: Tensor, side_packing: Packing | None, partners: Tensor) -> Tensor:
+        shares = _per_row((partners / pairs.clamp(min=1))[:, None], side_packing)
+        return (values * shares).flatten(0, -2).sum(0)
+
+    mean = pair_mean(queries, query_packing, key_counts)
+    query_variance = pair_mean((queries - mean).square(), query_packing, key_counts)
+    return mean, query_variance + pair_mean(keys.square(), packing, query_counts), pairs
+
+
+def _lengths(rows: Tensor, packing: Packing | None) -> Tensor:
+    if packing is None:
+        return rows.new_full((rows.shape[0],), rows.shape[1])
+    return packing.bounds_on(rows.device).diff().to(rows.dtype)
+
+
+def _per_row(per_cloud: Tensor, packing: Packing | None) -> Tensor:
+    """(clouds, channels), made to broadcast against the rows of dense or packed clouds."""
+    return per_cloud.unsqueeze(1) if packing is None else per_cloud[packing.batch_on(per_cloud.device)]
