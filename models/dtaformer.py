@@ -1,0 +1,79 @@
+"""DTA-Former, the point Transformer with Dynamic Token Aggregation."""
+
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import torch
+from torch import Tensor, nn
+
+from pointattn import functional as F
+from pointattn.models.config import TransformerConfig
+from pointattn.models.heads import Classifier, Segmenter, WideMaxPooling
+from pointattn.models.transformer import Transformer, global_block
+from pointattn.nn import LinearNormReLU, TokenAggregation, TokenReconstruction, TokenSparsification
+from pointattn.nn.blocks.layers import take_points
+
+
+@dataclass(frozen=True, kw_only=True)
+class DTAFormerConfig(TransformerConfig):
+    """The settings of DTA-Former. The default width is that of size S; size L has 128.
+
+    Attributes:
+        tokens: the most tokens that each module keeps. None keeps more than a quarter of its input.
+        normalize: the segmenter's reconstruction: "softmax", as printed, or "sum".
+    """
+
+    architecture: ClassVar[str] = "dtaformer"
+
+    tokens: tuple[int, ...] = (1024, 256)
+    normalize: Literal["softmax", "sum"] = "softmax"
+
+
+class DTAFormer(Transformer[DTAFormerConfig]):
+    """DTA-Former: the stem, then modules of LTS, DTA and GFL.
+
+    The classifier passes fewer and wider tokens from module to module. The segmenter is a W-net: each module ends
+    in ITR, back to all the points.
+    """
+
+    def __init__(self, config: DTAFormerConfig) -> None:
+        super().__init__(config)
+        width = config.width
+        counts = config.tokens if config.attention else ()
+        if config.classifies:
+            widths = [width * 2**stage for stage in range(len(counts) + 1)]
+            self.widen = nn.ModuleList(map(LinearNormReLU, widths[:-1], widths[1:]))
+            self.pool = WideMaxPooling(widths[-1], 8 * width)
+            self.head = Classifier(config, 8 * width)
+        else:
+            widths = [width] * len(counts)
+            self.reconstruct = TokenReconstruction(normalize=config.normalize)
+            self.head = Segmenter(config, width, (width, width))
+        self.stages = nn.ModuleList(_Stage(config, dim, count) for dim, count in zip(widths, counts, strict=False))
+
+    def encode(self, x: Tensor, xyz: Tensor) -> tuple[Tensor]:
+        x = self.stem(x, xyz)
+        if self.config.classifies:
+            for stage, widen in zip(self.stages, self.widen, strict=True):
+                tokens, xyz, _ = stage(x, xyz)
+                x = widen(tokens)
+            return (self.pool(x),)
+        for stage in self.stages:
+            tokens, _, wca_map = stage(x, xyz)
+            x = self.reconstruct(x, tokens, wca_map)
+        return (x,)
+
+
+class _Stage(nn.Module):
+    def __init__(self, config: DTAFormerConfig, dim: int, tokens: int) -> None:
+        super().__init__()
+        self.tokens = tokens
+        self.select = TokenSparsification(dim)
+        self.aggregate = TokenAggregation(dim)
+        self.enhance = global_block(config, dim)
+
+    def forward(self, x: Tensor, xyz: Tensor) -> tuple[Tensor, Tensor, F.AttentionMap]:
+        selection = self.select(x, torch.sym_min(self.tokens, (x.shape[1] + 3) // 4))
+        tokens, wca_map = self.aggregate(selection, x, xyz)
+        token_xyz = take_points(xyz, selection.index)
+        return tokens if self.enhance is None else self.enhance(tokens, token_xyz), token_xyz, wca_map

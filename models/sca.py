@@ -1,0 +1,54 @@
+"""SCA-Net, the network with Spatial and Channel Attention."""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+from torch import Tensor, nn
+
+from pointattn.models.config import NetworkConfig
+from pointattn.models.heads import Classifier, Segmenter, WideMaxPooling
+from pointattn.models.network import Network
+from pointattn.nn import AutoPooling, LinearNormReLU, PatchAttention, PatchWeighting
+
+
+@dataclass(frozen=True, kw_only=True)
+class SCAConfig(NetworkConfig):
+    """The settings of SCA-Net. Without `attention`, it is a PointNet with plain max pooling.
+
+    Attributes:
+        patches: the patches that PointAT weighs.
+        auto_pooling: whether a gate follows the max pooling, which makes it SCAA.
+    """
+
+    architecture: ClassVar[str] = "sca"
+
+    patches: int = 3
+    auto_pooling: bool = False
+
+
+class SCA(Network[SCAConfig]):
+    """SCA and SCAA: PointAT and the AT value model weigh the input of a PointNet."""
+
+    def __init__(self, config: SCAConfig) -> None:
+        super().__init__(config)
+        width, pooled = config.width, 16 * config.width
+        self.attend = PatchAttention(self.input_width, 2 * width, config.patches) if config.attention else None
+        self.weigh = PatchWeighting()
+        self.local = nn.Sequential(LinearNormReLU(self.input_width, width), LinearNormReLU(width, width))
+        self.pool = nn.Sequential(
+            LinearNormReLU(width, width), LinearNormReLU(width, 2 * width), WideMaxPooling(2 * width, pooled)
+        )
+        self.gate = AutoPooling(pooled) if config.attention and config.auto_pooling else None
+        if config.classifies:
+            self.head = Classifier(config, pooled)
+        else:
+            self.head = Segmenter(config, width, (4 * width, 2 * width), cloud_dim=pooled)
+
+    def encode(self, x: Tensor, xyz: Tensor) -> tuple[Tensor, ...]:
+        if self.attend is not None:
+            x = self.weigh(x, self.attend(x, xyz))
+        x = self.local(x)
+        cloud = self.pool(x)
+        if self.gate is not None:
+            cloud = self.gate(cloud[:, None])  # the maximum is already taken
+        return (cloud,) if self.config.classifies else (x, cloud)

@@ -1,0 +1,71 @@
+"""Per-point layers and small helpers that the blocks and networks share. Channels come last throughout."""
+
+import torch
+from torch import Tensor, nn
+
+
+class PointBatchNorm(nn.Module):
+    """BatchNorm over every axis but the last, with no change of layout."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        # Held, not inherited from, so that SyncBatchNorm's conversion keeps the reshaping.
+        self.norm = nn.BatchNorm1d(dim)
+
+    def forward(self, x: Tensor) -> Tensor:
+        """(..., dim) in and out."""
+        return self.rows(x).view(x.shape)
+
+    def rectified(self, x: Tensor) -> Tensor:
+        """relu(self(x)), in one buffer."""
+        return self.rows(x).relu_().view(x.shape)
+
+    def rows(self, x: Tensor) -> Tensor:
+        """(..., dim) -> (rows, dim), normalised."""
+        rows, norm = x.reshape(-1, x.shape[-1]), self.norm
+        if rows.shape[0] == 1:  # such as a classifier's last batch of one cloud, which has no statistics of its own
+            mean, variance = (statistic.clone() for statistic in norm.buffers() if statistic.ndim)
+            return nn.functional.batch_norm(rows, mean, variance, norm.weight, norm.bias, eps=norm.eps)
+        return norm(rows)
+
+
+class LinearNormReLU(nn.Module):
+    """Linear, BatchNorm, ReLU (LBR): (..., in_dim) -> (..., out_dim)."""
+
+    def __init__(self, in_dim: int, out_dim: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(in_dim, out_dim, bias=False)
+        self.norm = PointBatchNorm(out_dim)
+
+    def forward(self, x: Tensor, joined: Tensor | None = None) -> Tensor:
+        """`joined` is added before the BatchNorm: the share of further inputs, projected where they are fewer."""
+        x = self.linear(x)
+        return self.norm.rectified(x if joined is None else x + joined)
+
+
+def take_points(x: Tensor, index: Tensor) -> Tensor:
+    """Rows of (batch, points, dim) at (batch, count), or rows of packed (total, dim) at an index of any shape."""
+    if x.ndim == 2:
+        return x[index]
+    return x.gather(1, index[..., None].expand(-1, -1, x.shape[-1]))
+
+
+def at_least_float32(x: Tensor) -> Tensor:
+    """Widens 16-bit floats, and leaves float32 and float64 as they are."""
+    return x.to(torch.promote_types(x.dtype, torch.float32))
+
+
+def centre_clouds(xyz: Tensor, dtype: torch.dtype) -> Tensor:
+    """(batch, points, 3) around each cloud's mean, in float32, or float64 if the features' `dtype` is.
+
+    The mean is taken in float64, which keeps survey coordinates exact and the result free of the points' order.
+    """
+    xyz = xyz.double()
+    return (xyz - xyz.mean(dim=1, keepdim=True)).to(torch.promote_types(dtype, torch.float32))
+
+
+def check_positive(**values: float) -> None:
+    """Require sizes above zero."""
+    for name, value in values.items():
+        if not value > 0:
+            raise ValueError(f"{name} must be positive; got {value!r}")

@@ -1,0 +1,164 @@
+"""Blocks that work on neighbourhoods: graph convolution, 3DGTN's local aggregation, and upsampling."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+from pointattn import functional as F
+from pointattn.checks import check_clouds, check_shape
+from pointattn.nn.blocks.layers import (
+    LinearNormReLU,
+    PointBatchNorm,
+    at_least_float32,
+    centre_clouds,
+    check_positive,
+    take_points,
+)
+
+SAMPLINGS = ("farthest", "random")
+# Elements of (centres, neighbours, channels) alive at once: few enough for a CPU's cache, enough to fill a GPU.
+_CPU_CHUNK, _GPU_CHUNK = 2**21, 2**26
+
+
+class EdgeConvolution(nn.Module):
+    """Graph convolution (Lu 3.1-3.2): the maximum over neighbours j of `MLP([F_j - F_i, F_i, p_j - p_i])`.
+
+    The first layer is linear in each end of an edge, so it runs per point. With one layer no edge is ever formed;
+    with more, edges are formed a chunk at a time and again in backward. BatchNorm and ReLU follow the maximum.
+
+    Args:
+        layers: the depth of the MLP, whose hidden layers are half as wide as its output.
+        relative: False gives the MLP `[F_j, p_j - p_i]`, without the centre's features.
+    """
+
+    def __init__(self, in_dim: int, out_dim: int, layers: int = 1, relative: bool = True) -> None:
+        super().__init__()
+        check_positive(in_dim=in_dim, out_dim=out_dim, layers=layers)
+        widths = [(out_dim + 1) // 2] * (layers - 1) + [out_dim]
+        self.neighbor = nn.Linear(in_dim, widths[0], bias=False)
+        self.centre = nn.Linear(in_dim, widths[0], bias=layers > 1) if relative else None
+        self.offset = nn.Parameter(torch.empty(3, widths[0]).uniform_(-1, 1))
+        self.deeper = nn.ModuleList(nn.Linear(widths[i - 1], widths[i], bias=i < layers - 1) for i in range(1, layers))
+        self.norm = PointBatchNorm(out_dim)
+
+    def forward(self, x: Tensor, xyz: Tensor, neighbors: Tensor, centres: Tensor | None = None) -> Tensor:
+        """Returns (batch, centres, out_dim). Packed arguments and results drop the batch axis.
+
+        Args:
+            x: (batch, points, in_dim).
+            xyz: (batch, points, 3), around the origin and in units of about a neighbourhood's radius.
+            neighbors: (batch, centres, k), as from `knn` or `ball_query`, with at least one in each row.
+            centres: (batch, centres), the index of each centre. By default every point is one.
+        """
+
+        def at_centres(values: Tensor) -> Tensor:
+            return values if centres is None else take_points(values, centres)
+
+        projected = self.neighbor(x)
+        # An offset is a small difference of large coordinates, which 16 bits would lose.
+        source = at_least_float32(projected)
+        with torch.autocast(x.device.type, enabled=False):
+            position = xyz.to(source.dtype) @ self.offset.to(source.dtype)
+        source = source + position
+        target = -at_centres(position) if self.centre is None else self.centre(at_centres(x)) - at_centres(source)
+        if self.deeper:
+            pooled = self._pool_in_chunks(source, target, neighbors, projected.dtype)
+        else:
+            with torch.autocast(x.device.type, enabled=False):
+                pooled = F.neighbor_max(source, neighbors) + target
+        return self.norm.rectified(pooled.to(projected.dtype))
+
+    def _pool_in_chunks(self, source: Tensor, target: Tensor, neighbors: Tensor, dtype: torch.dtype) -> Tensor:
+        # Repeating a neighbour leaves a maximum as it is, so empty slots need no mask.
+        neighbors = torch.where(neighbors < 0, neighbors[..., :1], neighbors)
+        if torch.compiler.is_compiling():  # a traced loop would recompile for every N
+            return checkpoint(self._pool_edges, source, target, neighbors, dtype, use_reentrant=False)
+        per_centre = neighbors[..., :1, :].numel() * source.shape[-1]
+        step = max(1, (_CPU_CHUNK if source.is_cpu else _GPU_CHUNK) // max(1, per_centre))
+        chunks = [
+            checkpoint(self._pool_edges, source, *chunk, dtype, use_reentrant=False, preserve_rng_state=False)
+            for chunk in zip(target.split(step, dim=-2), neighbors.split(step, dim=-2), strict=True)
+        ]
+        return torch.cat(chunks, dim=-2)
+
+    def _pool_edges(self, source: Tensor, target: Tensor, neighbors: Tensor, dtype: torch.dtype) -> Tensor:
+        edges = (F.group(source, neighbors) + target.unsqueeze(-2)).to(dtype)
+        for layer in self.deeper:
+            edges = layer(edges.relu())
+        return edges.max(dim=-2).values
+
+
+class LocalFeatureAggregation(nn.Module):
+    """LFA (Lu 3.1-3.3): keep a quarter of the points, each described by graph convolutions over balls around it.
+
+    Args:
+        out_dims, radii, neighbors: for each ball, its output channels, its radius in the units of `xyz`, and the
+            most points that it takes.
+        layers: the depth of each ball's MLP. One layer is much faster, since it forms no edges.
+        sampling: "farthest", or "random", which takes evenly spaced rows in evaluation.
+        graph_convolution: False leaves the centre's features out of the MLP.
+    """
+
+    def __init__(
+        self,
+        in_dim: int,
+        out_dims: Sequence[int] = (64, 128, 128),
+        radii: Sequence[float] = (0.1, 0.2, 0.4),
+        neighbors: Sequence[int] = (16, 32, 128),
+        layers: int = 3,
+        sampling: str = "farthest",
+        graph_convolution: bool = True,
+    ) -> None:
+        super().__init__()
+        if not 0 < len(out_dims) == len(radii) == len(neighbors):
+            raise ValueError(
+                f"out_dims, radii and neighbors must each hold one value per ball; got {out_dims}, {radii}, {neighbors}"
+            )
+        if sampling not in SAMPLINGS:
+            raise ValueError(f"sampling must be one of {', '.join(SAMPLINGS)}; got {sampling!r}")
+        check_positive(radii=min(radii), neighbors=min(neighbors))
+        self.in_dim, self.radii, self.neighbors, self.sampling = in_dim, tuple(radii), tuple(neighbors), sampling
+        self.balls = nn.ModuleList(EdgeConvolution(in_dim, dim, layers, graph_convolution) for dim in out_dims)
+
+    def forward(self, x: Tensor, xyz: Tensor) -> tuple[Tensor, Tensor]:
+        """Returns the centres' features (batch, ceil(points / 4), sum(out_dims)) and their rows of `xyz`.
+
+        Args:
+            x: (batch, points, in_dim).
+            xyz: (batch, points, 3).
+        """
+        check_clouds("x", x, None, self.in_dim)
+        check_shape("xyz", xyz, (*x.shape[:2], 3))
+        centred = centre_clouds(xyz, x.dtype)
+        centres = self._sample(centred)
+        queries = take_points(centred, centres)
+        scales = [
+            ball(x, centred / radius, F.ball_query(centred, queries, radius, k), centres)
+            for ball, radius, k in zip(self.balls, self.radii, self.neighbors, strict=True)
+        ]
+        return torch.cat(scales, dim=-1), take_points(xyz, centres)
+
+    def _sample(self, xyz: Tensor) -> Tensor:
+        batch, points, _ = xyz.shape
+        count = (points + 3) // 4
+        if self.sampling == "farthest":
+            return F.farthest_point_sample(xyz, count)
+        if self.training:
+            return torch.rand(batch, points, device=xyz.device).topk(count).indices
+        return (4 * torch.arange(count, device=xyz.device)).expand(batch, -1)
+
+
+class FeaturePropagation(nn.Module):
+    """The decoder's step (Lu 3.2.1): interpolate coarse features, join them to the fine ones, and apply an LBR."""
+
+    def __init__(self, coarse_dim: int, fine_dim: int, out_dim: int) -> None:
+        super().__init__()
+        self.coarse = nn.Linear(coarse_dim, out_dim, bias=False)
+        self.fine = LinearNormReLU(fine_dim, out_dim)
+
+    def forward(self, coarse: Tensor, coarse_xyz: Tensor, fine: Tensor, fine_xyz: Tensor) -> Tensor:
+        """From (batch, samples, coarse_dim) and (batch, points, fine_dim), (batch, points, out_dim)."""
+        # Interpolation is linear, so the projection runs first, on the fewer points.
+        return self.fine(fine, F.interpolate(self.coarse(coarse), coarse_xyz, fine_xyz))

@@ -1,0 +1,58 @@
+"""3DLST's blocks: cluster the points around learned supertokens, and spread those back over the points."""
+
+import torch
+from torch import Tensor, nn
+
+from pointattn import functional as F
+from pointattn.checks import check_clouds, check_shape
+from pointattn.nn.blocks.layers import PointBatchNorm, check_positive
+from pointattn.packing import Packing
+
+
+class SupertokenOptimization(nn.Module):
+    """DSO (3DLST): `Z + pool(Z Wq, T Wk, T Wv)`, for learned supertokens Z and batch-normalised points T.
+
+    Args:
+        tokens: the number of supertokens.
+        hard: whether each point goes to its best supertoken alone.
+    """
+
+    def __init__(self, dim: int, tokens: int, hard: bool = False) -> None:
+        super().__init__()
+        check_positive(dim=dim, tokens=tokens)
+        self.dim, self.hard = dim, hard
+        self.supertokens = nn.Parameter(torch.randn(tokens, dim))
+        # Without centring, what all points share would send them to the same few supertokens.
+        self.norm = PointBatchNorm(dim)
+        self.query, self.key, self.value = (nn.Linear(dim, dim, bias=False) for _ in range(3))
+        for projection in (self.query, self.key):
+            nn.init.normal_(projection.weight, std=dim**-0.5)  # logits start with a deviation of about 1
+
+    def forward(self, x: Tensor, packing: Packing | None = None) -> tuple[Tensor, F.Assignment]:
+        """From (batch, points, dim) or packed (total, dim), supertokens (batch, tokens, dim) and the assignment."""
+        check_clouds("x", x, packing, self.dim)
+        points = self.norm(x).unsqueeze(-2)
+        # q (T Wk)^T = (q Wk^T) T^T and A^T (T Wv) = (A^T T) Wv, so no projection runs over the points.
+        queries = self.query(self.supertokens) @ self.key.weight
+        pooled, assignment = F.supertoken_pool(queries.unsqueeze(-2), points, points, hard=self.hard, packing=packing)
+        update = self.value(pooled.squeeze(-2))
+        return self.supertokens.to(update.dtype) + update, assignment
+
+
+class SupertokenUpsampling(nn.Module):
+    """CAU (3DLST), cross-attention-guided upsampling: `T + MLP(unpool(Z))`, by the assignment that pooled Z."""
+
+    def __init__(self, dim: int) -> None:
+        super().__init__()
+        self.dim = dim
+        self.first = nn.Linear(dim, dim, bias=False)
+        self.norm = PointBatchNorm(dim)
+        self.second = nn.Linear(dim, dim, bias=False)
+
+    def forward(self, x: Tensor, supertokens: Tensor, assignment: F.Assignment) -> Tensor:
+        """From points (batch, points, dim) or packed (total, dim) and supertokens (batch, tokens, dim), new points."""
+        check_shape("supertokens", supertokens, ("batch", "tokens", self.dim))
+        # Unpooling is linear, so the first layer runs before it, on the supertokens.
+        spread = F.supertoken_unpool(assignment, self.first(supertokens).unsqueeze(-2)).squeeze(-2)
+        check_shape("x", x, tuple(spread.shape))
+        return x + self.second(self.norm.rectified(spread))
