@@ -5,6 +5,9 @@ from typing import Annotated
 import typer
 
 from pointattn.cli.errors import OneLineErrors
+from pointattn.cli.evaluate import evaluate
+from pointattn.cli.predict import predict
+from pointattn.cli.train import train
 from pointattn.version import __version__
 
 app = typer.Typer(cls=OneLineErrors, no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -23,6 +26,11 @@ def _options(
     ] = False,
 ) -> None:
     """Attention on point clouds: profile the operators, and train and apply the networks."""
+
+
+app.command()(train)
+app.command()(evaluate)
+app.command()(predict)
 
 
 def main() -> None:

@@ -1,1 +1,8 @@
 """Train, evaluate and predict. Needs the `train` extra."""
+
+from pointattn.tasks.evaluation import evaluate
+from pointattn.tasks.prediction import predict
+from pointattn.tasks.run import Run, load_run
+from pointattn.tasks.training import train
+
+__all__ = ["Run", "evaluate", "load_run", "predict", "train"]

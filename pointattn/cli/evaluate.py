@@ -1,0 +1,45 @@
+"""pointattn evaluate"""
+
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+from rich import box
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from pointattn.cli.task_options import Device, Passes, RunFolder, Units
+
+SCORES = {"accuracy": "accuracy", "iou": "IoU", "f1": "F1"}
+
+
+def evaluate(
+    run: RunFolder,
+    data: Annotated[list[Path], typer.Argument(help="Labelled tiles or folders of them, or a shape data set.")],
+    out: Annotated[
+        Path | None, typer.Option(help="For scores.json and confusion.png. Default: RUN/evaluation.")
+    ] = None,
+    units: Units = None,
+    passes: Passes = 3,
+    device: Device = "auto",
+) -> None:
+    """Score a trained network on labelled point clouds."""
+    from pointattn import tasks
+
+    out = out or run / "evaluation"
+    scores = tasks.evaluate(run, data, out, units=units, passes=passes, device=device)
+    Console().print(_table(scores))
+    instance = f", instance mIoU {scores['instance_mean_iou']:.1f}" if "instance_mean_iou" in scores else ""
+    typer.echo(f"OA {scores['overall_accuracy']:.1f}, mIoU {scores['mean_iou']:.1f}{instance}")
+    typer.echo(f"scores.json and confusion.png are in {out}")
+
+
+def _table(scores: dict[str, Any]) -> Table:
+    counted = "shapes" if scores["task"] == "classification" else "points"
+    table = Table("class", *(Column(title, justify="right") for title in (counted, *SCORES.values())), box=box.SIMPLE)
+    for name, row in scores["classes"].items():
+        cells = ("-" if row[score] is None else f"{row[score]:.1f}" for score in SCORES)
+        table.add_row(Text(name), f"{row['count']:,}", *cells)
+    table.add_row("mean", "", *(f"{scores[f'mean_{score}']:.1f}" for score in SCORES), style="bold")
+    return table

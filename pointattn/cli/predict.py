@@ -1,0 +1,25 @@
+"""pointattn predict"""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from pointattn.cli.task_options import Device, Passes, RunFolder, Units
+
+
+def predict(
+    run: RunFolder,
+    tile: Annotated[Path, typer.Argument(help="A LAS, LAZ, COPC, PLY or column text file.")],
+    out: Annotated[Path, typer.Option(help="The labelled copy, in the input's format.")],
+    preview: Annotated[bool, typer.Option("--preview", help="Also draw a top view, named as --out but .png.")] = False,
+    units: Units = None,
+    passes: Passes = 3,
+    device: Device = "auto",
+) -> None:
+    """Label every point of a tile, and leave all else as it is."""
+    from pointattn import tasks
+
+    picture = out.with_suffix(".png") if preview else None
+    codes = tasks.predict(run, tile, out, preview=picture, units=units, passes=passes, device=device)
+    typer.echo(f"{len(codes):,} labelled points are in {out}" + (f", and a top view in {picture}" if picture else ""))

@@ -1,0 +1,11 @@
+"""The arguments that train, evaluate and predict share."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+RunFolder = Annotated[Path, typer.Argument(help="The --out folder of pointattn train.")]
+Units = Annotated[str | None, typer.Option(help="metres, feet or degrees. Default: as the file's CRS says, or metres.")]
+Passes = Annotated[int, typer.Option(help="How many differently cut blocks vote on each point.")]
+Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]

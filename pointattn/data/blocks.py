@@ -1,0 +1,75 @@
+"""Cutting a scene into blocks of equally many points, on any device."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from pointattn.data.scene import HEIGHTS
+
+MIN_POINTS = 64
+HEIGHT_RESOLUTION = 0.1
+STRAY_DISTANCE = 20.0
+
+
+def split_evenly(xy: Tensor, index: Tensor, factors: list[int]) -> Tensor:
+    """Cut the points `index` across their longer side into `factors[0]` equal parts, each of those again, and so on.
+
+    Returns:
+        (parts, len(index) / parts): the index, regrouped.
+    """
+    index = index[None]
+    for factor in factors:
+        x, y = xy[:, 0][index], xy[:, 1][index]
+        along = torch.where(x.var(1, correction=0, keepdim=True) >= y.var(1, correction=0, keepdim=True), x, y)
+        index = index.gather(1, along.argsort(dim=1, stable=True)).view(len(index) * factor, -1)
+    return index
+
+
+def partition(xy: Tensor, points: int, thinning: float, seed: int) -> Tensor:
+    """Rectangular blocks of about `points` points that cover a scene once. A few points repeat to fill them.
+
+    Args:
+        xy: (total, 2).
+        thinning: how many times denser the scene is than a block should be. That many blocks share a rectangle.
+
+    Returns:
+        (blocks, size) indices, in random order within each block.
+    """
+    total = len(xy)
+    layers = max(1, round(min(thinning, total / points)))
+    wanted = total / (points * layers)
+    halvings = max(0, round(math.log2(wanted)))
+    options = [[2] * halvings, [3] + [2] * max(0, halvings - 1), [3] + [2] * max(0, halvings - 2)]
+    factors = min(options, key=lambda factors: abs(math.log(math.prod(factors) / wanted)))
+    blocks = math.prod(factors) * layers
+    size = max(MIN_POINTS, -(-total // blocks))
+    generator = torch.Generator().manual_seed(seed)
+    # Spreads the repeated points over the scene.
+    index = torch.arange(blocks * size, device=xy.device) * total // (blocks * size)
+    shuffle = torch.randperm(layers * size, generator=generator).to(xy.device)
+    return split_evenly(xy.float(), index, factors)[:, shuffle].view(blocks, size)
+
+
+def rotation(angle: float) -> Tensor:
+    """(3, 3) float64: turns row vectors about z."""
+    cos, sin = math.cos(angle), math.sin(angle)
+    return torch.tensor([[cos, sin, 0], [-sin, cos, 0], [0, 0, 1]], dtype=torch.float64)
+
+
+def block_inputs(xyz: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+    """A network's float32 inputs from blocks of a scene, (..., size, 3) and (..., size, channels)."""
+    xyz = (xyz - xyz.median(dim=-2, keepdim=True).values).float()
+    # A bird or a multipath echo must not set the scale of everything that attends to it.
+    z, rank = xyz[..., 2], max(1, xyz.shape[-2] // 100)
+    low, high = (z.kthvalue(k, keepdim=True).values for k in (rank + 1, z.shape[-1] - rank))
+    z.clamp_(low - STRAY_DISTANCE, high + STRAY_DISTANCE)
+    heights = (features[..., :HEIGHTS].float() / HEIGHT_RESOLUTION).asinh() / 2 - 1
+    return xyz, torch.cat([heights, features[..., HEIGHTS:].float()], dim=-1)
+
+
+def blend_weights(xyz: Tensor) -> Tensor:
+    """(..., size): near 1 in the middle of a block, near 0 at its edges, where points lack neighbours."""
+    low, high = xyz[..., :2].aminmax(dim=-2, keepdim=True)
+    across = (2 * xyz[..., :2] - low - high) / (high - low).clamp(min=1e-6)
+    return (1.05 - across.square()).prod(dim=-1)

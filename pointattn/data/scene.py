@@ -1,0 +1,100 @@
+"""A cloud as a network takes it: local metres, and features that mean the same in every survey."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from pointattn.data.cloud import Cloud
+from pointattn.data.terrain import WINDOWS, occupied_cells, terrain_levels
+from pointattn.data.units import local_metres
+
+HEIGHTS = len(WINDOWS)
+MAX_HEIGHT = 300.0
+MAX_EXTENT = 1e8
+
+# The columns of a file behind each optional input, and the number of features made of them. Zeros mean "unknown".
+FIELD_COLUMNS = {
+    "returns": ("return_number", "number_of_returns"),
+    "intensity": ("intensity",),
+    "colour": ("red", "green", "blue"),
+}
+FIELD_WIDTHS = {"returns": 3, "intensity": 1, "colour": 3}
+
+
+@dataclass(frozen=True)
+class Scene:
+    """One file, ready to be cut into blocks.
+
+    Attributes:
+        xyz: (points, 3) float64, in metres from the scene's median.
+        features: (points, channels) float16: HEIGHTS heights above the terrain in metres, then the fields.
+        density: points per occupied square metre.
+    """
+
+    xyz: np.ndarray
+    features: np.ndarray
+    density: float
+
+
+def fields_of(cloud: Cloud) -> list[str]:
+    """The optional inputs that a cloud has. LAS files hold zeros where nothing was recorded."""
+    return [
+        field
+        for field, names in FIELD_COLUMNS.items()
+        if all(name in cloud.fields for name in names) and cloud.fields[names[-1]].any()
+    ]
+
+
+def field_channels(fields: Sequence[str]) -> dict[str, slice]:
+    """Where each field lies among a scene's features."""
+    ends = HEIGHTS + np.cumsum([FIELD_WIDTHS[field] for field in fields], dtype=int)
+    return {field: slice(end - FIELD_WIDTHS[field], end) for field, end in zip(fields, ends.tolist(), strict=True)}
+
+
+def feature_count(fields: Sequence[str]) -> int:
+    return HEIGHTS + sum(FIELD_WIDTHS[field] for field in fields)
+
+
+def make_scene(cloud: Cloud, fields: Sequence[str], units: str | None = None) -> Scene:
+    """Describe a cloud of at least one point. Fields that it lacks are left unknown."""
+    xyz = local_metres(cloud, units)
+    if (reach := max(xyz.max(), -xyz.min())) > MAX_EXTENT:
+        raise ValueError(f"{cloud.path} has a point {reach:.3g} m from the others, and the limit is {MAX_EXTENT:.0e} m")
+    cells, cell_of_point = occupied_cells(xyz)
+    features = np.zeros((len(xyz), feature_count(fields)), np.float16)
+    for channel, level in enumerate(terrain_levels(xyz[:, 2], cells, cell_of_point).T):
+        features[:, channel] = np.minimum(xyz[:, 2] - level[cell_of_point], MAX_HEIGHT)
+    present = fields_of(cloud)
+    for field, channels in field_channels(fields).items():
+        if field in present:
+            features[:, channels] = ENCODERS[field](*(cloud.fields[name] for name in FIELD_COLUMNS[field]))
+    return Scene(xyz, features, len(xyz) / len(cells))
+
+
+def select_fields(scene: Scene, fields: Sequence[str], kept: Sequence[str]) -> Scene:
+    """A scene that was made with `fields`, with only those in `kept`."""
+    channels = [slice(0, HEIGHTS), *(field_channels(fields)[field] for field in kept)]
+    return replace(scene, features=np.concatenate([scene.features[:, part] for part in channels], axis=1))
+
+
+def _encode_returns(number: np.ndarray, count: np.ndarray) -> np.ndarray:
+    """Whether a return is its pulse's only one, the last of several, or an earlier one."""
+    return np.stack([count == 1, (count > 1) & (number >= count), (count > 1) & (number < count)], axis=1)
+
+
+def _encode_intensity(intensity: np.ndarray) -> np.ndarray:
+    """The rank within the file, from -1 to 1: every survey has a scale of its own."""
+    level, _ = pd.factorize(intensity, sort=True)
+    counts = np.bincount(level)
+    return ((2 * counts.cumsum() - counts) / len(level) - 1).astype(np.float32)[level, None]
+
+
+def _encode_colour(*channels: np.ndarray) -> np.ndarray:
+    """From -1 to 1, whether the file counts to 1, to 255 or to 65,535."""
+    colour = np.stack(channels, axis=1, dtype=np.float32)
+    return colour * (2 / np.abs(colour).max()) - 1
+
+
+ENCODERS: dict = {"returns": _encode_returns, "intensity": _encode_intensity, "colour": _encode_colour}

@@ -1,0 +1,121 @@
+"""Training blocks and a validation area from labelled scenes."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from scipy.spatial import cKDTree
+from torch import Tensor
+
+from pointattn.data.blocks import block_inputs, partition, rotation, split_evenly
+from pointattn.data.classes import UNLABELLED
+from pointattn.data.scene import HEIGHTS, Scene, field_channels
+
+Sample = dict[str, Tensor]
+
+MAX_VALIDATION_BLOCKS = 256
+FIELD_DROPOUT = 0.1
+SPARSE_SHARE, MAX_SPARSENESS = 0.3, 4.0
+MAX_SCALE, TILT, FIELD_SHIFT = 1.2, 0.04, 0.15
+
+
+class SceneSamples:
+    """An endless series of augmented blocks. Block i depends on the seed and i alone, so training resumes exactly.
+
+    Args:
+        labels: (points,) for each scene.
+        density: denser scenes are thinned to this many points per square metre.
+        validation: the share of each scene to hold out.
+    """
+
+    def __init__(
+        self,
+        scenes: Sequence[Scene],
+        labels: Sequence[np.ndarray],
+        fields: Sequence[str],
+        *,
+        points: int,
+        density: float,
+        validation: float,
+        seed: int,
+    ) -> None:
+        self.scenes, self.labels, self.points, self.density, self.seed = scenes, labels, points, density, seed
+        self.channels = field_channels(fields)
+        held_out = [_validation_area(scene, label, validation) for scene, label in zip(scenes, labels, strict=True)]
+        self.validation_rows = [np.flatnonzero(mask) for mask in held_out]
+        self.training_rows = [np.flatnonzero(~mask) for mask in held_out]
+        self.trees = [
+            cKDTree(scene.xyz[rows, :2], leafsize=256, balanced_tree=False)
+            for scene, rows in zip(scenes, self.training_rows, strict=True)
+        ]
+        training_labels = np.concatenate([label[rows] for label, rows in zip(labels, self.training_rows, strict=True)])
+        self.starts = np.cumsum([0, *map(len, self.training_rows)])
+        self.centres = [np.flatnonzero(training_labels == label) for label in range(training_labels.max() + 1)]
+        # Blocks are centred on rare classes more often than their share.
+        odds = np.sqrt([len(centres) for centres in self.centres])
+        self.class_odds = odds / odds.sum()
+        self.per_epoch = math.ceil(len(training_labels) / points)
+
+    def __getitem__(self, number: int) -> Sample:
+        random = np.random.default_rng([self.seed, number])
+        centre = random.choice(self.centres[random.choice(len(self.centres), p=self.class_odds)])
+        which = int(np.searchsorted(self.starts, centre, side="right")) - 1
+        turn = rotation(random.uniform(0, 2 * math.pi)).numpy()
+        rows = self._rectangle(which, centre - self.starts[which], turn, random)
+        scene = self.scenes[which]
+
+        scale = MAX_SCALE ** random.uniform(-1, 1)
+        xyz = scene.xyz[rows] @ turn * (scale * random.choice([-1, 1]), scale, scale)
+        xyz[:, 2] += xyz[:, :2] @ random.normal(0, TILT, 2)
+        features = scene.features[rows].astype(np.float32)
+        features[:, :HEIGHTS] *= scale
+        for field, channels in self.channels.items():
+            if random.random() < FIELD_DROPOUT:  # the network learns to do without, for files that lack the field
+                features[:, channels] = 0
+            elif field != "returns":  # normalising per file shifts these with the land cover
+                features[:, channels] += random.normal(0, FIELD_SHIFT)
+        return _sample(xyz, features, self.labels[which][rows])
+
+    def validation_batches(self, batch_size: int) -> list[Sample]:
+        batches = []
+        for scene, labels, rows in zip(self.scenes, self.labels, self.validation_rows, strict=True):
+            if len(rows):
+                blocks = partition(torch.from_numpy(scene.xyz[rows, :2]), self.points, scene.density / self.density, 0)
+                step = math.ceil(len(blocks) * len(self.scenes) / MAX_VALIDATION_BLOCKS)
+                for index in blocks[::step].split(batch_size):
+                    chosen = rows[index.numpy()]
+                    batches.append(_sample(scene.xyz[chosen], scene.features[chosen], labels[chosen]))
+        return [batch for batch in batches if (batch["labels"] != UNLABELLED).any()]
+
+    def _rectangle(self, which: int, centre: int, turn: np.ndarray, random: np.random.Generator) -> np.ndarray:
+        """The rows of a block like those that `partition` cuts, sometimes sparser, as another survey would be."""
+        tree = self.trees[which]
+        thinning = max(1.0, self.scenes[which].density / self.density)
+        if random.random() < SPARSE_SHARE:
+            thinning *= MAX_SPARSENESS ** random.random()
+        count = min(round(self.points * thinning), tree.n)
+        near = np.atleast_1d(tree.query(tree.data[centre], min(count * 3 // 2, tree.n))[1])
+        offsets = (tree.data[near] - tree.data[centre]) @ turn[:2, :2] * (1, 2 ** random.uniform(-1, 1))
+        inside = near[np.argpartition(np.abs(offsets).max(axis=1), count - 1)[:count]]
+        return self.training_rows[which][np.resize(random.permutation(inside), self.points)]
+
+
+def _sample(xyz: np.ndarray, features: np.ndarray, labels: np.ndarray) -> Sample:
+    inputs = block_inputs(torch.from_numpy(xyz), torch.from_numpy(features))
+    return {"xyz": inputs[0], "features": inputs[1], "labels": torch.from_numpy(labels).long()}
+
+
+def _validation_area(scene: Scene, labels: np.ndarray, share: float) -> np.ndarray:
+    """(points,) bool: of the scene's 1 / share equal parts, the one whose mix of classes is most like the whole's."""
+    held_out = np.zeros(len(labels), bool)
+    parts = round(1 / share) if share else 0
+    if not 0 < parts <= len(labels):
+        return held_out
+    index = torch.arange(len(labels) // parts * parts)
+    factors = [2, parts // 2] if parts % 2 == 0 else [parts]
+    areas = split_evenly(torch.from_numpy(scene.xyz[:, :2]), index, factors).numpy()
+    counts = np.stack([np.bincount(labels[area] - UNLABELLED, minlength=labels.max() + 2)[1:] for area in areas])
+    mismatch = np.square(counts / np.maximum(counts.sum(axis=0), 1) - 1 / parts).sum(axis=1)
+    held_out[areas[mismatch.argmin()]] = True
+    return held_out

@@ -1,0 +1,95 @@
+"""How large a network to train, for how long, and with which optimizer."""
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch.optim.lr_scheduler import CosineAnnealingLR, LRScheduler, OneCycleLR
+
+from pointattn.data.blocks import MIN_POINTS
+
+RECIPES = ("small", "full", "lu", "tang")
+MAX_BATCH_POINTS = 2**22
+MAX_STEPS = 10_000_000
+
+# Sizes and steps that two CPU cores get through in under 20 minutes.
+SMALL_NETWORKS: dict[str, tuple[dict[str, Any], int]] = {
+    "3dgtn": ({"width": 16}, 600),
+    "dtaformer-s": ({"width": 48, "tokens": (64, 64)}, 1200),
+    "dtaformer-l": ({"width": 96, "tokens": (64, 64)}, 600),
+    "3dlst": ({"width": 48, "tokens": (64, 64)}, 1200),
+    "sca": ({"width": 32}, 1200),
+    "scaa": ({"width": 32}, 1200),
+}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """`epochs` gives the length of training where `steps` is None. `options` go to `models.create`."""
+
+    points: int
+    batch_size: int
+    learning_rate: float
+    weight_decay: float
+    optimizer: str = "adamw"
+    steps: int | None = None
+    epochs: int | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+def choose_recipe(name: str, model: str, task: str, options: dict[str, Any], **changes: Any) -> Recipe:
+    """A named recipe for a model and task, with those of the user's changes that are not None."""
+    if name not in RECIPES:
+        raise ValueError(f"recipe must be one of {', '.join(RECIPES)}; got {name!r}")
+    if model not in SMALL_NETWORKS:
+        raise ValueError(f"model must be one of {', '.join(SMALL_NETWORKS)}; got {model!r}")
+    changes = {key: value for key, value in changes.items() if value is not None}
+    if "epochs" in changes:
+        if "steps" in changes:
+            raise ValueError("give steps or epochs, not both")
+        changes["steps"] = None
+    base = _named_recipe(name, model, task)
+    recipe = replace(base, options=base.options | options, **changes)
+    # BatchNorm over whole shapes needs two of them.
+    check_range("batch size", recipe.batch_size, 1 if task == "segmentation" else 2, MAX_BATCH_POINTS // MIN_POINTS)
+    check_range("points", recipe.points, MIN_POINTS, MAX_BATCH_POINTS // recipe.batch_size)
+    check_range("learning rate", recipe.learning_rate, 1e-8, 10)
+    for length in {"steps", "epochs"} & changes.keys():
+        if changes[length] is not None:
+            check_range(length, changes[length], 1, MAX_STEPS)
+    return recipe
+
+
+def count_steps(recipe: Recipe, samples_per_epoch: int, devices: int) -> int:
+    return recipe.steps or math.ceil((recipe.epochs or 1) * samples_per_epoch / (recipe.batch_size * devices))
+
+
+def make_optimizer(network: torch.nn.Module, recipe: Recipe, steps: int) -> tuple[torch.optim.Optimizer, LRScheduler]:
+    rate, decay = recipe.learning_rate, recipe.weight_decay
+    if recipe.optimizer == "sgd":
+        sgd = torch.optim.SGD(network.parameters(), rate, momentum=0.9, weight_decay=decay)
+        return sgd, CosineAnnealingLR(sgd, steps)
+    adamw = torch.optim.AdamW(network.parameters(), rate, weight_decay=decay, fused=True)
+    # Its warm-up divides by zero unless it spans more than one step.
+    return adamw, OneCycleLR(adamw, rate, total_steps=max(steps, 20), pct_start=0.1)
+
+
+def check_range(name: str, value: float, least: float, most: float) -> None:
+    if not least <= value <= most:
+        raise ValueError(f"{name} must be from {least:,} to {most:,}; got {value:,}")
+
+
+def _named_recipe(name: str, model: str, task: str) -> Recipe:
+    points, epochs = {"classification": (1024, 250), "part_segmentation": (2048, 300), "segmentation": (4096, 500)}[
+        task
+    ]
+    scenes = task == "segmentation"
+    if name == "lu":
+        return Recipe(points, 16, 0.01, 1e-4, "sgd", epochs=epochs)
+    if name == "tang":
+        return Recipe(points, 8, 0.001, 8e-4, "sgd", epochs=250)
+    if name == "full":
+        return Recipe(points, 16 if scenes else 32, 3e-3, 0.05, steps=4000 if scenes else 10_000)
+    options, steps = SMALL_NETWORKS[model]
+    return Recipe(4096 if scenes else 512, 4 if scenes else 32, 8e-3, 0.02, steps=steps, options=options)

@@ -1,0 +1,149 @@
+"""From a folder of labelled files to a run folder."""
+
+import json
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from pointattn import models
+from pointattn.data.classes import parse_classes
+from pointattn.data.formats import PathLike, Paths, as_paths
+from pointattn.data.shapes import holds_shapes, read_shapes
+from pointattn.files import make_writable_folder
+from pointattn.tasks.problems import Problem, scene_problem, shape_problem
+from pointattn.tasks.recipes import Recipe, check_range, choose_recipe, count_steps
+from pointattn.tasks.run import CHECKPOINT, FILES, WEIGHTS, Run, RunConfig, choose_device, load_run, save_weights
+
+MAX_PARAMETERS = 10**9
+
+
+def train(
+    data: Paths,
+    out: PathLike,
+    *,
+    model: str = "3dlst",
+    classes: str | Mapping[str, int | Sequence[int]] | None = None,
+    recipe: str | None = None,
+    steps: int | None = None,
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    points: int | None = None,
+    learning_rate: float | None = None,
+    options: Mapping[str, Any] | None = None,
+    fields: Sequence[str] | None = None,
+    units: str | None = None,
+    density: float | None = None,
+    validation: float = 0.1,
+    device: str = "auto",
+    devices: int = 1,
+    seed: int = 0,
+) -> Run:
+    """Train a network, or resume the same training where it stopped.
+
+    Args:
+        data: labelled scenes (files, or folders of them), or a shape data set.
+        out: the run folder.
+        classes: for scenes, "ground=2,vegetation=3+4+5" or such a mapping. By default each code is a class.
+        recipe: "small" (the default on a CPU), "full" (on a GPU), or the theses' "lu" and "tang".
+        steps, epochs, batch_size, points, learning_rate: replace the recipe's. The batch size is per device.
+        options: for `models.create`, such as {"hard": True}.
+        fields: among "returns", "intensity", "colour" and "normals". By default, those that every file has.
+        units: "metres", "feet" or "degrees". By default, what each file's CRS says, else metres.
+        density: denser scenes are thinned to this many points per square metre. By default, at most 30.
+        validation: the share to hold out, from 0 to 0.5.
+        devices: how many GPUs, or CPU processes, train together.
+    """
+    paths, out, target = as_paths(data), Path(out), choose_device(device)
+    parsed = None if classes is None else parse_classes(classes)
+    check_range("validation", validation, 0, 0.5)
+    check_range("seed", seed, 0, 2**32 - 1)
+    check_range("density", 1 if density is None else density, 0.01, 1_000_000)
+    check_range("devices", devices, 1, torch.cuda.device_count() - (target.index or 0) if target.type == "cuda" else 64)
+    shapes = read_shapes(paths, "train") if any(map(holds_shapes, paths)) else None
+    if shapes and (classes or units or density):
+        raise ValueError("classes, units and density are for scenes, and this is a shape data set")
+    task = shapes.task if shapes else "segmentation"
+    name = recipe or ("full" if target.type == "cuda" else "small")
+    changes = {"steps": steps, "epochs": epochs, "batch_size": batch_size, "points": points}
+    plan = choose_recipe(name, model, task, dict(options or {}), learning_rate=learning_rate, **changes)
+
+    sampling: dict[str, Any] = {"points": plan.points, "validation": validation, "seed": seed}
+    if shapes:
+        problem = shape_problem(shapes, fields, **sampling)
+    else:
+        problem = scene_problem(paths, parsed, fields, units, density, **sampling)
+    plan = replace(plan, points=problem.samples.points, steps=count_steps(plan, problem.samples.per_epoch, devices))
+    config = _configure(model, task, problem, plan, validation=validation, seed=seed, devices=devices)
+    _claim_folder(out, config)
+    if (out / WEIGHTS).exists():
+        _say(f"{out} already holds this training, finished.")
+        return load_run(out, device)
+
+    from pointattn.tasks.loop import fit  # Lightning takes seconds to import, and only training needs it
+
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(seed)
+        network = models.from_dict(config.network)
+        if recipe is None and name == "small":
+            _say("Training on the CPU, so at a smaller size: --recipe full gives the size that a GPU trains.")
+        _say(_describe(model, network, config, plan))
+        fit(network, problem.samples, config, plan, out, target)
+    save_weights(network, out)
+    (out / CHECKPOINT).unlink()
+    return load_run(out, device)
+
+
+def _configure(model: str, task: str, problem: Problem, plan: Recipe, **settings: Any) -> RunConfig:
+    if unknown := plan.options.keys() - models.options(model).keys():
+        raise ValueError(f"{model} has the options {', '.join(models.options(model))}; got {', '.join(unknown)}")
+    with torch.device("meta"):  # a mistyped width is refused before it takes memory
+        network = models.create(model, task=task, num_classes=len(problem.classes), **problem.options | plan.options)
+    check_range("the number of parameters", sum(map(torch.numel, network.parameters())), 1, MAX_PARAMETERS)
+    recipe = {name: value for name, value in asdict(plan).items() if name not in ("options", "points", "epochs")}
+    return RunConfig(
+        task,
+        json.loads(json.dumps(network.config.to_dict())),
+        problem.classes,
+        problem.fields,
+        plan.points,
+        {**recipe, **settings, "data_checksum": problem.checksum},
+        problem.density,
+        problem.category_parts,
+    )
+
+
+def _claim_folder(out: Path, config: RunConfig) -> None:
+    """Start a run in `out` or find this one there. Nothing that cost time to make is overwritten."""
+    make_writable_folder(out)
+    if any((out / name).exists() for name in FILES):
+        before, now = (_settings(each) for each in (RunConfig.load(out), config))
+        changed = [name for name in now if before.get(name) != now[name]]
+        if changed and any((out / name).exists() for name in (WEIGHTS, CHECKPOINT)):
+            raise ValueError(
+                f"{out} holds another training, whose {changed[0]} is {before.get(changed[0])} and not "
+                f"{now[changed[0]]}. Choose another --out, or delete that folder"
+            )
+    config.save(out)
+
+
+def _settings(config: RunConfig) -> dict[str, Any]:
+    flat = asdict(config) | {"classes": list(config.classes.items())}
+    network, training = flat.pop("network"), flat.pop("training")
+    return flat | training | network
+
+
+def _describe(model: str, network: torch.nn.Module, config: RunConfig, plan: Recipe) -> str:
+    options = "".join(f", {name} {value}" for name, value in plan.options.items())
+    return (
+        f"{model}{options}: {sum(map(torch.numel, network.parameters())):,} parameters, {len(config.classes)} classes, "
+        f"inputs {', '.join(['geometry', *config.fields])}. {plan.steps:,} steps of {plan.batch_size} x "
+        f"{plan.points:,} points."
+    )
+
+
+def _say(message: str) -> None:
+    print(message, file=sys.stderr, flush=True)
