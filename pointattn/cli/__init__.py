@@ -4,9 +4,11 @@ from typing import Annotated
 
 import typer
 
+from pointattn.cli.doctor import doctor
 from pointattn.cli.errors import OneLineErrors
 from pointattn.cli.evaluate import evaluate
 from pointattn.cli.predict import predict
+from pointattn.cli.profile import plot, profile
 from pointattn.cli.train import train
 from pointattn.version import __version__
 
@@ -28,6 +30,9 @@ def _options(
     """Attention on point clouds: profile the operators, and train and apply the networks."""
 
 
+app.command()(profile)
+app.command()(plot)
+app.command()(doctor)
 app.command()(train)
 app.command()(evaluate)
 app.command()(predict)

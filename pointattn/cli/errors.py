@@ -11,7 +11,7 @@ INTERRUPTED_STATUS = 130
 
 # The extra that installs each optional package.
 EXTRAS = {
-    **dict.fromkeys(("laspy", "lazrs", "plyfile", "h5py", "pandas"), "data"),
+    **dict.fromkeys(("laspy", "lazrs", "plyfile", "pyproj", "h5py", "pandas"), "data"),
     **dict.fromkeys(("lightning", "torchmetrics", "safetensors"), "train"),
 }
 

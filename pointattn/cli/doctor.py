@@ -1,0 +1,39 @@
+"""`pointattn doctor`."""
+
+import warnings
+from typing import Annotated
+
+import typer
+from rich import box
+from rich.table import Table
+from rich.text import Text
+
+from pointattn.cli.console import console
+
+
+def doctor(
+    device: Annotated[
+        str | None, typer.Option(help="cpu, cuda or cuda:INDEX. By default a GPU if there is one.")
+    ] = None,
+) -> None:
+    """Say which backend each operator uses here and why, and check its results against float64."""
+    from pointattn.profiling import machine
+    from pointattn.profiling.doctor import examine
+
+    place, screen = machine.choose_device(device), console()
+    for name, value in machine.describe(place).items():
+        screen.print(Text(f"{name:10} {value}"))
+    with screen.status("Checking the operators"), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "pointattn is using")  # the reason is printed below
+        checks = list(examine(place))
+
+    table = Table("operator", "dtype", "backend", "error", "allowed", "parity", box=box.SIMPLE_HEAD, pad_edge=False)
+    for check in checks:
+        errors = ("", "") if check.failure else (f"{check.error:.1e}", f"{check.allowed:.1e}")
+        outcome = Text("ok", "green") if check.passed else Text(f"FAILED {check.failure[:200]}", "bold red")
+        table.add_row(check.operator, check.dtype, check.backend, *errors, outcome)
+    screen.print(table)
+    for backend, reason in dict.fromkeys((check.backend, check.reason) for check in checks):
+        screen.print(Text(f"Why {backend}: {reason}."), soft_wrap=True)
+    if failed := dict.fromkeys(check.operator for check in checks if not check.passed):
+        raise RuntimeError(f"the parity check failed for {', '.join(failed)}")

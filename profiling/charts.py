@@ -1,0 +1,214 @@
+"""Results as PNG charts."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import matplotlib
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
+
+from pointattn.files import atomic_path
+from pointattn.profiling.results import MET, MISSED, OK, OUT_OF_MEMORY, Measurement, Results, best_rival
+from pointattn.profiling.tables import title_of
+from pointattn.profiling.trial import FORWARD, OURS, STEP, Case, is_ours
+
+_BLUE, _RED, _GREY = "#0b62c4", "#d1495b", "#6b7280"
+# By the first word of a contender's name. Contenders that share it differ in their dashes and markers.
+_COLOURS = {OURS: _BLUE, "eager": _GREY, "compile": "#e69f00", "sdpa": "#009e73", "flex": "#cc79a7"}
+_VARIANTS = [("-", "o"), ("--", "s"), (":", "^"), ("-.", "D")]
+_MODES = {FORWARD: "forward", STEP: "forward + backward"}
+_STYLE: dict[Any, Any] = {
+    "text.parse_math": False,  # file names and hardware are shown as they are
+    "text.usetex": False,
+    "font.size": 10,
+    "axes.titlesize": 11,
+    "axes.titlelocation": "left",
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.edgecolor": "#9ca3af",
+    "axes.axisbelow": True,
+    "grid.color": "#e5e7eb",
+    "legend.frameon": False,
+}
+
+
+def draw(results: Results, folder: Path) -> list[Path]:
+    """A chart of the targets, or else an overview and one chart for each sweep over N. Returns their paths."""
+    paths = []
+    with matplotlib.rc_context(_STYLE):
+        for name, figure in _figures(results):
+            caption = f"{results.provenance}\nCoordinates: {results.cloud}. {results.date}"
+            figure.supxlabel(caption, fontsize=8, color=_GREY, wrap=True)
+            paths.append(folder / f"{re.sub(r'[^A-Za-z0-9-]+', '-', name)}.png")
+            with atomic_path(paths[-1]) as partial:
+                figure.savefig(partial, dpi=130)
+    return paths
+
+
+def _figures(results: Results) -> Iterator[tuple[str, Figure]]:
+    if results.verdicts:
+        if any(verdict.speedup_goal and verdict.value for verdict in results.verdicts):
+            yield "targets", _targets(results)
+        return
+    sweeps: dict[Case, list[Measurement]] = {}
+    for measurement in results.measurements:
+        if measurement.mode in _MODES:
+            sweeps.setdefault(measurement.case.series, []).append(measurement)
+    if len(sweeps) > 1 and (overview := _overview(results)):
+        yield "overview", overview
+    for series, measurements in sweeps.items():
+        yield f"{series.workload}-{series.dtype}{'-packed' * series.packed}", _sweep(series, measurements)
+
+
+def _sweep(series: Case, measurements: list[Measurement]) -> Figure:
+    modes = [mode for mode in _MODES if any(each.mode == mode for each in measurements)]
+    figure = Figure(figsize=(10, 1.9 + 2.9 * len(modes)), layout="constrained")
+    figure.suptitle(f"{title_of(series)}\n{_sizes(series)}", x=0.01, ha="left", fontsize=12)
+    styles = _styles([each.contender for each in measurements])
+    sizes = sorted({each.case.points for each in measurements})
+    ticks = sizes[:: 1 + len(sizes) // 8]
+    rows = figure.subplots(len(modes), 2, squeeze=False, sharex=True)
+    for mode, (time_axes, memory_axes) in zip(modes, rows, strict=True):
+        for place, (contender, style) in enumerate(styles.items()):
+            line = [each for each in measurements if (each.contender, each.mode) == (contender, mode)]
+            _plot_line(time_axes, memory_axes, sorted(line, key=lambda each: each.case.points), style, place)
+        for axes, title in ((time_axes, "Latency (ms)"), (memory_axes, "Peak memory (MB)")):
+            axes.set(title=f"{title}, {_MODES[mode]}", xscale="log", yscale="log")
+            axes.set_xticks(ticks, [f"{size:,}" for size in ticks])
+            axes.set_xlim(sizes[0] / 1.2, sizes[-1] * 1.2)
+            axes.xaxis.set_minor_locator(NullLocator())
+            _plain_log_ticks(axes.yaxis, "")
+            axes.grid()
+    for axes in rows[-1]:
+        axes.set_xlabel("N, points in a cloud")
+    handles = [Line2D([], [], label=contender, **style) for contender, style in styles.items()]
+    for status in dict.fromkeys(each.status for each in measurements if each.status != OK):
+        handles.append(Line2D([], [], label=status, color="black", **_stop_style(status)))
+    figure.legend(handles=handles, loc="outside right center")
+    return figure
+
+
+def _plot_line(time_axes: Axes, memory_axes: Axes, line: list[Measurement], style: dict[str, Any], place: int) -> None:
+    timed = [(each.case.points, each.median_ms, each.low_ms or 0, each.high_ms or 0) for each in line if each.median_ms]
+    if timed:
+        points, medians, lows, highs = zip(*timed, strict=True)
+        time_axes.plot(points, medians, **style)
+        time_axes.fill_between(points, lows, highs, color=style["color"], alpha=0.18, linewidth=0)
+    if weighed := [(each.case.points, each.peak_bytes / 1e6) for each in line if each.peak_bytes]:
+        memory_axes.plot(*zip(*weighed, strict=True), **style)
+    for axes in (time_axes, memory_axes):  # what did not run is marked along the top edge, side by side
+        for each in line:
+            if each.status != OK:
+                options = {"color": style["color"], "transform": axes.get_xaxis_transform(), "clip_on": False}
+                axes.plot(each.case.points * 1.05 ** (place - 2), 0.98, **options, **_stop_style(each.status))
+
+
+def _overview(results: Results) -> Figure | None:
+    """For each sweep, the largest N at which a rival ran too."""
+    rows = {}
+    for (case, mode), contest in sorted(results.contests().items(), key=lambda item: item[0][0].points):
+        ours = next((each for each in contest if each.contender == OURS), None)
+        fastest, lightest = best_rival(contest), best_rival(contest, "peak_bytes")
+        if not (ours and ours.median_ms and ours.peak_bytes and fastest and fastest.median_ms):
+            continue
+        if lightest and lightest.peak_bytes:
+            rows[case.series] = (
+                f"{title_of(case)}\n{case.label}, {_MODES.get(mode, mode)}",
+                (fastest.median_ms / ours.median_ms, fastest.contender),
+                (lightest.peak_bytes / ours.peak_bytes, lightest.contender),
+            )
+    if not rows:
+        return None
+    order = dict.fromkeys(each.case.series for each in results.measurements)
+    labels, *panels = zip(*(rows[series] for series in order if series in rows), strict=True)
+    figure = Figure(figsize=(11, 1.6 + 0.55 * len(labels)), layout="constrained")
+    figure.suptitle("pointattn against the best rival", x=0.01, ha="left", fontsize=12)
+    for axes, title, panel in zip(
+        figure.subplots(1, 2, sharey=True), ("Times as fast", "Times less peak memory"), panels, strict=True
+    ):
+        ratios = [ratio for ratio, _ in panel]
+        colours = [_BLUE if ratio >= 1 else _RED for ratio in ratios]
+        _bars(axes, labels, ratios, [f"{ratio:.3g}x {rival}" for ratio, rival in panel], colours)
+        axes.set_title(title)
+    return figure
+
+
+def _targets(results: Results) -> Figure:
+    verdicts = [verdict for verdict in results.verdicts if verdict.speedup_goal and verdict.value]
+    figure = Figure(figsize=(11, 1.6 + 0.23 * len(verdicts)), layout="constrained")
+    figure.suptitle("Speed targets: the best rival's time over ours", x=0.01, ha="left", fontsize=12)
+    axes = figure.subplots()
+    colours = {MET: _BLUE, MISSED: _RED}
+    _bars(
+        axes,
+        [f"{verdict.group}: {verdict.subject}" for verdict in verdicts],
+        [verdict.value or 1 for verdict in verdicts],
+        [verdict.found.partition(" (")[0] for verdict in verdicts],
+        [colours.get(verdict.outcome, _GREY) for verdict in verdicts],
+        [verdict.speedup_goal or 1 for verdict in verdicts],
+    )
+    handles = [Line2D([], [], color=colour, linewidth=7, label=outcome) for outcome, colour in colours.items()]
+    handles.append(Line2D([], [], color="black", marker="|", markersize=11, linestyle="", label="goal"))
+    figure.legend(handles=handles, loc="outside upper right", ncols=3)
+    return figure
+
+
+def _bars(
+    axes: Axes,
+    labels: Sequence[str],
+    ratios: Sequence[float],
+    texts: Sequence[str],
+    colours: Sequence[str],
+    goals: Sequence[float] = (),
+) -> None:
+    """Ratios as bars that start at 1, on a logarithmic axis."""
+    rows = range(len(labels))
+    axes.barh(rows, [ratio - 1 for ratio in ratios], left=1, height=0.6, color=colours)
+    axes.plot(goals, rows[: len(goals)], "|", color="black", markersize=11, markeredgewidth=1.5)
+    ends = [max(1, ratios[row], *goals[row : row + 1]) for row in rows]
+    for row, end, text in zip(rows, ends, texts, strict=True):
+        axes.annotate(text, (end, row), xytext=(5, 0), textcoords="offset points", va="center", fontsize=9)
+    low = min(1, *ratios, *goals) / 1.15
+    axes.set(xscale="log", xlim=(low, max(ends) * max(max(ends) / low, 2) ** 0.45), ylim=(len(labels) - 0.4, -0.6))
+    axes.set_yticks(rows, labels, fontsize=9)
+    axes.tick_params(axis="y", length=0)
+    axes.axvline(1, color="black", linewidth=0.8)
+    _plain_log_ticks(axes.xaxis, "x")
+    axes.grid(axis="x")
+
+
+def _plain_log_ticks(axis: Any, unit: str) -> None:
+    low, high = axis.get_view_interval()
+    axis.set_major_locator(LogLocator(subs=(1,) if high > 200 * low else (1, 2, 5)))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:,.10g}{unit}"))
+    axis.set_minor_locator(NullLocator())
+
+
+def _styles(contenders: list[str]) -> dict[str, dict[str, Any]]:
+    styles: dict[str, dict[str, Any]] = {}
+    for contender in dict.fromkeys(contenders):
+        colour = _COLOURS.get(contender.partition("-")[0], _RED)
+        dashes, marker = _VARIANTS[sum(style["color"] == colour for style in styles.values()) % len(_VARIANTS)]
+        weight = {"linewidth": 2.4, "zorder": 3} if is_ours(contender) else {"linewidth": 1.4}
+        styles[contender] = {"color": colour, "linestyle": dashes, "marker": marker, "markersize": 4.5, **weight}
+    return styles
+
+
+def _stop_style(status: str) -> dict[str, Any]:
+    return {"marker": "X" if status == OUT_OF_MEMORY else "v", "markersize": 8, "linestyle": ""}
+
+
+def _sizes(case: Case) -> str:
+    named = {
+        "batch": case.batch,
+        "heads": case.heads,
+        "queries": case.queries,
+        "width": case.width,
+        "k": case.neighbors,
+    }
+    sizes = [f"{name} {size:,}" for name, size in named.items() if size]
+    return ", ".join([*sizes, case.dtype, *["packed"] * case.packed])

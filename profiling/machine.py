@@ -1,0 +1,64 @@
+"""The hardware and software that figures belong to."""
+
+import os
+import platform
+import re
+from importlib import metadata
+from pathlib import Path
+
+import torch
+
+from pointattn.version import __version__
+
+
+def choose_device(name: str | None) -> torch.device:
+    """The named device, or else the current GPU if there is one."""
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    if name == "cpu":
+        return torch.device("cpu")
+    if not (match := re.fullmatch(r"cuda(?::(\d+))?", name)):
+        raise ValueError(f"device must be cpu, cuda or cuda:INDEX; got {name!r}")
+    if (index := int(match[1] or 0)) >= torch.cuda.device_count():
+        raise ValueError(f"there is no {name}: PyTorch sees {torch.cuda.device_count()} GPUs")
+    return torch.device("cuda", index)
+
+
+def describe(device: torch.device) -> dict[str, str]:
+    """Hardware and versions."""
+    model = _find("/proc/cpuinfo", r"model name\s*: (.*)") or platform.processor() or platform.machine()
+    threads = torch.get_num_threads()
+    processor = f"{model}, {threads} thread{'s' * (threads > 1)}"
+    facts = {"device": device.type, "hardware": processor}
+    if device.type == "cuda":
+        card = torch.cuda.get_device_properties(device)
+        facts["hardware"] = f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB"
+        facts |= {"host": processor, "cuda": str(torch.version.cuda)}
+    triton = next((package.version for package in metadata.distributions(name="triton")), "not installed")
+    facts |= {"pointattn": __version__, "torch": str(torch.__version__), "triton": triton}
+    return facts | {"python": platform.python_version(), "system": f"{platform.system()} {platform.machine()}"}
+
+
+def cores() -> int:
+    """The cores that this process may use."""
+    visible = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    quota = (_find("/sys/fs/cgroup/cpu.max", r"^(\d+ \d+)") or f"{visible} 1").split()
+    return max(1, min(visible, int(quota[0]) // int(quota[1])))
+
+
+def available_bytes() -> int:
+    """The main memory that is free, within a container's limit."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    if free := _find("/proc/meminfo", r"MemAvailable:\s*(\d+)"):
+        limits.append(1024 * int(free))
+    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
+        if limit := _find(path, r"^(\d+)"):
+            limits.append(int(limit))
+    return min(limits)
+
+
+def _find(path: str, pattern: str) -> str | None:
+    try:
+        match = re.search(pattern, Path(path).read_text())
+    except OSError:
+        return None
+    return match[1] if match else None

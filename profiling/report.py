@@ -1,0 +1,73 @@
+"""A whole run, and the files that it leaves."""
+
+import signal
+import tempfile
+import threading
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import datetime
+from pathlib import Path
+
+import torch
+from rich.console import Console
+from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
+
+from pointattn.files import atomic_path
+from pointattn.profiling import charts, clouds, machine, tables
+from pointattn.profiling.results import Results, write_csv, write_json
+from pointattn.profiling.runner import Limits, Runner
+from pointattn.profiling.trial import Site, Trial
+
+
+def collect(
+    trials: Sequence[Trial], device: torch.device, limits: Limits, cloud: Path | None, command: str, console: Console
+) -> Results:
+    """Run the trials under a progress bar. After Ctrl-C, the results hold what was measured until then."""
+    source = cloud.name if cloud else "generated terrain"
+    results = Results(command, f"{datetime.now():%Y-%m-%d %H:%M}", machine.describe(device), source)
+    with tempfile.TemporaryDirectory() as scratch:
+        site = Site(device, cloud and Path(scratch, "xyz.npy"))
+        if cloud and site.cloud:
+            from pointattn.data import read_cloud
+
+            # A packed case's longest cloud has up to one and a half times its mean.
+            largest = max(trial.case.points * (3 if trial.case.packed else 2) // 2 for trial in trials)
+            clouds.store_cloud(read_cloud(cloud).xyz, largest, site.cloud)
+        console.print(f"Running {len(trials)} trials. {results.provenance}.", markup=False, soft_wrap=True)
+        columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
+        try:
+            # Redrawing takes a core from the trial in hand, so it is rare.
+            with _terminated_as_interrupted(), Progress(*columns, console=console, refresh_per_second=2) as progress:
+                Runner(results, site, limits, progress).run(trials)
+        except KeyboardInterrupt:
+            results.interrupted = True
+    return results
+
+
+def save(results: Results, folder: Path) -> None:
+    """The figures themselves, as results.json and results.csv."""
+    write_json(results, folder / "results.json")
+    write_csv(results, folder / "results.csv")
+
+
+def present(results: Results, folder: Path, console: Console) -> None:
+    """Print the tables, and write them as results.md beside the charts."""
+    with atomic_path(folder / "results.md") as partial:
+        partial.write_text(tables.markdown(results), encoding="utf-8")
+    drawn = charts.draw(results, folder)
+    tables.print_results(results, console)
+    summary = f"Wrote the results and {len(drawn)} chart{'s' * (len(drawn) != 1)} to {folder}"
+    console.print(summary, markup=False, soft_wrap=True)
+
+
+@contextmanager
+def _terminated_as_interrupted() -> Iterator[None]:
+    """A job scheduler's time limit keeps the results too."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, previous)

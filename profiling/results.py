@@ -1,0 +1,177 @@
+"""What a run found, and its JSON and CSV files."""
+
+import csv
+import functools
+import json
+import math
+from collections.abc import Iterable
+from dataclasses import asdict, dataclass, field, fields
+from pathlib import Path
+from typing import Any, TypeVar, get_origin
+
+from pointattn.files import atomic_path
+from pointattn.profiling.trial import OURS, Case, Trial, is_ours
+
+FORMAT = "pointattn-profile"
+FORMAT_VERSION = 1
+MAX_FILE_BYTES = 64 * 2**20
+
+OK = "ok"
+OUT_OF_MEMORY = "out of memory"
+TIMED_OUT = "timed out"
+FAILED = "failed"
+NOT_RUN = "not run"
+
+MET = "met"
+MISSED = "missed"
+NOT_MEASURED = "not measured"
+
+Record = TypeVar("Record")
+
+
+@dataclass
+class Measurement:
+    """The outcome of one trial. docs/profiling.md defines the fields."""
+
+    case: Case
+    contender: str
+    mode: str
+    status: str = OK
+    median_ms: float | None = None
+    low_ms: float | None = None
+    high_ms: float | None = None
+    calls: int | None = None
+    first_call_ms: float | None = None
+    peak_bytes: int | None = None
+    input_bytes: int | None = None
+    result_bytes: int | None = None
+    error: float | None = None
+    tflop_per_s: float | None = None
+    gb_per_s: float | None = None
+    launches: int | None = None
+    recompiled: int | None = None
+    note: str = ""
+
+    @property
+    def trial(self) -> Trial:
+        return Trial(self.case, self.contender, self.mode)
+
+
+@dataclass
+class Verdict:
+    """How one target came out. Where the goal is a speed-up, `speedup_goal` is the `value` to reach."""
+
+    group: str
+    subject: str
+    goal: str
+    outcome: str
+    value: float | None = None
+    speedup_goal: float | None = None
+    found: str = ""
+
+
+@dataclass
+class Results:
+    command: str
+    date: str
+    machine: dict[str, str]
+    cloud: str
+    interrupted: bool = False
+    ceilings: dict[str, float] = field(default_factory=dict)
+    measurements: list[Measurement] = field(default_factory=list)
+    verdicts: list[Verdict] = field(default_factory=list)
+
+    @property
+    def on_cpu(self) -> bool:
+        return self.machine["device"] == "cpu"
+
+    @property
+    def provenance(self) -> str:
+        """One line that says what the figures are figures of."""
+        kind = "CPU figures: the PyTorch fallback, not the Triton kernels. " if self.on_cpu else ""
+        versions = [name for name in (OURS, "torch", "triton", "cuda") if name in self.machine]
+        return f"{kind}{self.machine['hardware']}; {', '.join(f'{name} {self.machine[name]}' for name in versions)}"
+
+    def contests(self) -> dict[tuple[Case, str], list[Measurement]]:
+        """The measurements by case and mode, in the order in which they were made."""
+        grouped: dict[tuple[Case, str], list[Measurement]] = {}
+        for measurement in self.measurements:
+            grouped.setdefault((measurement.case, measurement.mode), []).append(measurement)
+        return grouped
+
+
+def best_rival(measurements: Iterable[Measurement], quantity: str = "median_ms") -> Measurement | None:
+    """The rival with the least of a quantity."""
+    rivals = [each for each in measurements if not is_ours(each.contender) and getattr(each, quantity)]
+    return min(rivals, key=lambda each: getattr(each, quantity), default=None)
+
+
+def write_json(results: Results, path: Path) -> None:
+    content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(results)}
+    with atomic_path(path) as partial:
+        partial.write_text(json.dumps(content, indent=1, allow_nan=False) + "\n", encoding="utf-8")
+
+
+def write_csv(results: Results, path: Path) -> None:
+    """A row for each measurement."""
+    common = {"hardware": results.machine["hardware"], "format_version": FORMAT_VERSION}
+    columns = [column.name for column in (*fields(Case), *fields(Measurement)) if column.name != "case"]
+    with atomic_path(path) as partial, partial.open("w", newline="", encoding="utf-8") as file:
+        writer = csv.DictWriter(file, [*columns, *common])
+        writer.writeheader()
+        for measurement in results.measurements:
+            row = asdict(measurement)
+            writer.writerow({name: _inert(value) for name, value in (row.pop("case") | row | common).items()})
+
+
+def read_json(path: Path) -> Results:
+    """Results as `write_json` stored them. Anything else raises a ValueError that says what is wrong."""
+    with path.open("rb") as file:
+        stored = file.read(MAX_FILE_BYTES + 1)
+    foreign = f"{path} is not a results.json from pointattn profile"
+    if len(stored) > MAX_FILE_BYTES:
+        raise ValueError(f"{foreign}: it is larger than {MAX_FILE_BYTES >> 20} MiB")
+    try:
+        content = json.loads(stored)
+    except (ValueError, RecursionError) as error:
+        raise ValueError(f"{foreign}: it is not JSON, or is cut short ({error})") from error
+    if not isinstance(content, dict) or content.pop("format", None) != FORMAT:
+        raise ValueError(f'{foreign}: it lacks "format": "{FORMAT}"')
+    if (version := content.pop("format_version", None)) != FORMAT_VERSION:
+        raise ValueError(f"{path} has format version {version}, and this pointattn reads version {FORMAT_VERSION}")
+    try:
+        results = _build(Results, content)
+        results.measurements = [
+            _build(Measurement, each | {"case": _build(Case, each["case"])}) for each in content["measurements"]
+        ]
+        results.verdicts = [_build(Verdict, each) for each in content["verdicts"]]
+        results.ceilings = {name: float(value) for name, value in results.ceilings.items()}
+        _ = results.provenance
+    except (KeyError, TypeError, ValueError) as error:
+        cause = f"{error} is missing" if isinstance(error, KeyError) else error
+        raise ValueError(f"{path} is damaged: {cause}") from error
+    return results
+
+
+def _build(kind: type[Record], content: dict[str, Any]) -> Record:
+    record = kind(**content)
+    for name, allowed in _field_types(kind).items():
+        value = getattr(record, name)
+        if not isinstance(value, allowed) or (isinstance(value, int | float) and not 0 <= value < math.inf):
+            raise ValueError(f"{name} cannot be {value!r}")
+    return record
+
+
+@functools.cache
+def _field_types(kind: Any) -> dict[str, Any]:
+    # Other JSON tools rewrite 2.0 as 2.
+    plain = {float | None: float | int | None}
+    return {
+        each.name: get_origin(each.type) if get_origin(each.type) in (list, dict) else plain.get(each.type, each.type)
+        for each in fields(kind)
+    }
+
+
+def _inert(value: Any) -> Any:
+    """Keep a spreadsheet from reading text as a formula."""
+    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value

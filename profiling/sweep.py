@@ -1,0 +1,121 @@
+"""Plans a sweep over N from the user's choices."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+
+from pointattn.profiling.trial import DTYPES, FORWARD, LIMITS, OURS, STEP, Case, Trial
+from pointattn.profiling.workloads import GEOMETRY, MODULES, NETWORKS, OPERATORS, WORKLOADS
+
+MAX_TRIALS = 5000
+MAX_ELEMENTS = 2**34  # of one input
+
+GROUPS = {"attention": OPERATORS, "modules": MODULES, "geometry": GEOMETRY, "networks": NETWORKS}
+# Each operator once. The others of the group are variations.
+DEFAULT_WORKLOADS = ("point", "point-bias", "wca", "channel", "pool-soft", "pool-hard", "unpool", "offset")
+
+
+def choose_workloads(names: Iterable[str]) -> list[str]:
+    """Workloads' names from names of workloads and of groups."""
+    chosen: list[str] = []
+    for name in names:
+        if name not in WORKLOADS and name not in GROUPS:
+            raise ValueError(f"there is no operator {name!r}; choose from {', '.join([*GROUPS, *WORKLOADS])}")
+        chosen += GROUPS.get(name, [name])
+    return list(dict.fromkeys(chosen))
+
+
+def default_contenders(case: Case, mode: str, device: torch.device) -> list[str]:
+    """Ours and every rival that applies. On a CPU that leaves out torch.compile, which takes minutes there."""
+    return [
+        name
+        for name, contender in WORKLOADS[case.workload].contenders.items()
+        if contender.by_default
+        and contender.applies(Trial(case, name, mode), device)
+        and (device.type == "cuda" or not contender.compiled)
+    ]
+
+
+def plan(
+    workloads: Sequence[str],
+    device: torch.device,
+    points: Sequence[int] = (),
+    dtypes: Sequence[str] = (),
+    rivals: Sequence[str] = (),
+    packed: bool = False,
+    **sizes: int | None,
+) -> list[Trial]:
+    """Every trial of a sweep, small sizes first. What is not given takes each workload's default for the device.
+
+    Args:
+        rivals: names of contenders, or their first words ("sdpa"); "all" or "none".
+        sizes: batch, heads, queries, width and neighbors, each for the workloads that have it.
+    """
+    given = {name: size for name, size in sizes.items() if size is not None}
+    _check(workloads, points, dtypes, rivals, packed, given)
+    trials = []
+    for name in workloads:
+        workload = WORKLOADS[name]
+        defaults = (workload.gpu if device.type == "cuda" else workload.cpu)._asdict()
+        defaults |= {size: value for size, value in given.items() if defaults[size]}
+        wanted = dtypes or ["bfloat16" if device.type == "cuda" else "float32"]
+        for dtype in [dtype for dtype in dict.fromkeys(wanted) if dtype in workload.dtypes] or ["float32"]:
+            for count in sorted(set(points or defaults["points"])):
+                case = Case(name, **defaults | {"points": count}, dtype=dtype, packed=packed)
+                _check_case(case)
+                for mode in (FORWARD, STEP) if workload.differentiable else (FORWARD,):
+                    trials += [Trial(case, contender, mode) for contender in _contenders(case, mode, device, rivals)]
+                if len(trials) > MAX_TRIALS:
+                    raise ValueError(f"a run takes at most {MAX_TRIALS:,} trials; choose fewer sizes or operators")
+    for rival in rivals:
+        if rival not in ("all", "none") and not any(_is_named(trial.contender, rival) for trial in trials):
+            raise ValueError(f"the rival {rival} applies to none of these operators and dtypes on {device.type}")
+    return trials
+
+
+def _contenders(case: Case, mode: str, device: torch.device, rivals: Sequence[str]) -> list[str]:
+    if not rivals:
+        return default_contenders(case, mode, device)
+    return [
+        name
+        for name, contender in WORKLOADS[case.workload].contenders.items()
+        if (name == OURS or any(rival == "all" or _is_named(name, rival) for rival in rivals))
+        and contender.applies(Trial(case, name, mode), device)
+    ]
+
+
+def _is_named(contender: str, rival: str) -> bool:
+    return f"{contender}-".startswith(f"{rival}-")
+
+
+def _check(
+    workloads: Sequence[str],
+    points: Sequence[int],
+    dtypes: Sequence[str],
+    rivals: Sequence[str],
+    packed: bool,
+    sizes: dict[str, int],
+) -> None:
+    for name, size in (*sizes.items(), *(("points", count) for count in points)):
+        least, most = LIMITS[name]
+        if not least <= size <= most:
+            raise ValueError(f"{name} must be from {least} to {most:,}; got {size:,}")
+    for name in sizes:
+        if not any(getattr(WORKLOADS[workload].gpu, name) for workload in workloads):
+            raise ValueError(f"{name} cannot be set for {', '.join(workloads)}")
+    for dtype in dtypes:
+        if dtype not in DTYPES:
+            raise ValueError(f"dtype must be one of {', '.join(DTYPES)}; got {dtype!r}")
+    known = list(dict.fromkeys(name for workload in WORKLOADS.values() for name in workload.contenders))
+    for rival in rivals:
+        if rival not in ("all", "none") and not any(_is_named(name, rival) for name in known):
+            raise ValueError(f"there is no rival {rival!r}; choose from all, none, sdpa, {', '.join(known[1:])}")
+    if packed and (dense_only := [name for name in workloads if not WORKLOADS[name].packs]):
+        raise ValueError(f"there is no packed workload for {', '.join(dense_only)}")
+
+
+def _check_case(case: Case) -> None:
+    if case.batch * max(case.heads, 1) * case.points * max(case.width, case.neighbors, 3) > MAX_ELEMENTS:
+        raise ValueError(f"{case.workload} at {case.label} has inputs of more than {MAX_ELEMENTS:,} elements")
+    if case.neighbors > case.points:
+        raise ValueError(f"{case.workload} needs at least as many points as neighbors; got {case.label}")

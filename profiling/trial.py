@@ -1,0 +1,70 @@
+"""What gets measured: a case is a workload at one size, and a trial is one contender on it."""
+
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import torch
+
+OURS = "pointattn"
+DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+
+FORWARD = "forward"
+STEP = "step"  # forward and backward
+COLD = "cold"  # the first step of a new process with an empty kernel cache
+
+# The smallest and largest value of each size.
+LIMITS = {
+    "batch": (1, 65_536),
+    "heads": (1, 256),
+    "queries": (1, 65_536),
+    "points": (16, 2**26),
+    "width": (1, 2048),
+    "neighbors": (1, 4096),
+}
+
+
+def is_ours(contender: str) -> bool:
+    """Whether a contender is this package in some form, as opposed to a rival."""
+    return contender.startswith(OURS)
+
+
+@dataclass(frozen=True)
+class Case:
+    """A size is 0 where the workload has no such thing. Packed clouds hold `points` on average."""
+
+    workload: str
+    batch: int
+    heads: int = 0
+    queries: int = 0
+    points: int = 0
+    width: int = 0
+    neighbors: int = 0
+    dtype: str = "float32"
+    packed: bool = False
+
+    @property
+    def series(self) -> "Case":
+        """What the cases of one sweep over N have in common."""
+        return replace(self, points=0)
+
+    @property
+    def label(self) -> str:
+        """Such as "16x8x1024x40 bfloat16": clouds, heads, queries, points and width, as far as they apply."""
+        sizes = (self.batch, self.heads, self.queries, self.points or "N", self.width)
+        neighbors = f" k={self.neighbors}" if self.neighbors else ""
+        return f"{'x'.join(str(size) for size in sizes if size)}{neighbors} {self.dtype}{' packed' * self.packed}"
+
+
+@dataclass(frozen=True)
+class Trial:
+    case: Case
+    contender: str = OURS
+    mode: str = STEP
+
+
+@dataclass(frozen=True)
+class Site:
+    """Where trials run, and the .npy file that their coordinates come from, if not from generated terrain."""
+
+    device: torch.device
+    cloud: Path | None = None

@@ -1,0 +1,153 @@
+"""How a workload is described: its inputs, and the contenders that compute the same function of them."""
+
+import functools
+import importlib.util
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from pointattn import Packing, use_backend
+from pointattn.profiling import clouds
+from pointattn.profiling.trial import DTYPES, OURS, Case, Site, Trial
+
+EAGER = "eager"
+COMPILE = "compile"
+
+
+class Inputs:
+    """Makes a case's random inputs. Those that need a gradient come with `requires_grad`."""
+
+    def __init__(self, case: Case, site: Site) -> None:
+        self.case, self.device, self.cloud = case, site.device, site.cloud
+        self.lengths = _ragged_lengths(case) if case.packed else (case.points,) * case.batch
+        self.rows = (sum(self.lengths),) if case.packed else (case.batch, case.points)
+        self.packing = Packing.from_lengths(self.lengths) if case.packed else None
+
+    def random(self, *shape: int) -> Tensor:
+        return torch.randn(shape, device=self.device, dtype=DTYPES[self.case.dtype], requires_grad=True)
+
+    def per_point(self, *trailing: int) -> Tensor:
+        """(batch, points, *trailing), or (total, *trailing) when packed."""
+        return self.random(*self.rows, *trailing)
+
+    def per_token(self, *trailing: int) -> Tensor:
+        """(batch, queries, *trailing)."""
+        return self.random(self.case.batch, self.case.queries, *trailing)
+
+    def keep(self) -> Tensor:
+        """A float32 decision score for each point."""
+        return torch.rand(self.rows, device=self.device, requires_grad=True)
+
+    def xyz(self) -> Tensor:
+        return torch.tensor(clouds.blocks(self.lengths, self.cloud), device=self.device).reshape(*self.rows, 3)
+
+    def sample_xyz(self, count: int) -> Tensor:
+        """(batch, count, 3): evenly spaced rows of each cloud."""
+        parts = self.xyz().reshape(-1, 3).split(self.lengths)
+        return torch.stack([part[torch.arange(count) * len(part) // count] for part in parts])
+
+
+@dataclass(frozen=True)
+class Contender:
+    """One way to compute a workload.
+
+    Attributes:
+        run: maps the inputs to one tensor. Ours also take `packing` when the case is packed.
+        arrange: puts the inputs into this contender's best layout, outside the timing.
+        context: is held around building and measuring.
+        applies: whether it can take a trial on a device.
+        compiled: runs through torch.compile.
+        graphed: is replayed from a CUDA graph.
+        takes_packing: otherwise a packed case is given to it cloud by cloud.
+        by_default: otherwise a sweep runs it only when asked to.
+        comparable: false if its result follows another convention, so that no error can be given.
+    """
+
+    run: Callable[..., Tensor]
+    arrange: Callable[[Sequence[Any]], Sequence[Any]] = list
+    context: Callable[[], AbstractContextManager[Any]] = nullcontext
+    applies: Callable[[Trial, torch.device], bool] = lambda trial, device: True
+    compiled: bool = False
+    graphed: bool = False
+    takes_packing: bool = False
+    by_default: bool = True
+    comparable: bool = True
+
+
+class Sweep(NamedTuple):
+    """The default sizes of a workload on one kind of device."""
+
+    points: tuple[int, ...]
+    batch: int
+    heads: int = 0
+    queries: int = 0
+    width: int = 0
+    neighbors: int = 0
+
+
+@dataclass(frozen=True)
+class Workload:
+    """Something to measure.
+
+    Attributes:
+        inputs: the arguments of every contender: tensors, and modules whose parameters get gradients.
+        flops: the arithmetic of a forward pass by the formula.
+        quadratic: the formula pairs every point with every other.
+        per_point: the result has a row for each point, not for each token.
+        autocast: 16-bit cases keep float32 parameters and run under autocast.
+        exact: the eager contender in float64 gives the right result.
+    """
+
+    title: str
+    inputs: Callable[[Inputs], list[Any]]
+    contenders: dict[str, Contender]
+    cpu: Sweep
+    gpu: Sweep
+    flops: Callable[[Case], float] | None = None
+    quadratic: bool = False
+    per_point: bool = True
+    differentiable: bool = True
+    packs: bool = False
+    autocast: bool = False
+    exact: bool = True
+    dtypes: Sequence[str] = field(default=tuple(DTYPES))
+
+
+def on_gpu(trial: Trial, device: torch.device) -> bool:
+    return device.type == "cuda"
+
+
+def on_gpu_with(package: str) -> Callable[[Trial, torch.device], bool]:
+    """For a rival from another package, which takes part where it is installed."""
+    return lambda trial, device: on_gpu(trial, device) and importlib.util.find_spec(package) is not None
+
+
+def ours(run: Callable[..., Tensor]) -> dict[str, Contender]:
+    """The package as users call it, and on a GPU each backend that `auto` chooses from."""
+    contenders = {OURS: Contender(run, takes_packing=True)}
+    for backend in ("triton", "torch"):
+        context = functools.partial(use_backend, backend)
+        contenders[f"{OURS}-{backend}"] = Contender(
+            run, context=context, applies=on_gpu, takes_packing=True, by_default=False
+        )
+    return contenders
+
+
+def formula(run: Callable[..., Tensor], **options: Any) -> dict[str, Contender]:
+    """A plain PyTorch formula, eager and compiled."""
+    return {EAGER: Contender(run, **options), COMPILE: Contender(run, compiled=True, **options)}
+
+
+def doublings(first: int, last: int, step: int = 1) -> tuple[int, ...]:
+    """2**first to 2**last."""
+    return tuple(2**exponent for exponent in range(first, last + 1, step))
+
+
+def _ragged_lengths(case: Case) -> tuple[int, ...]:
+    """From half to one and a half times `points`, with the total of the dense batch."""
+    spread = [(2 * cloud + 1 - case.batch) * case.points / (2 * case.batch + 1) for cloud in range(case.batch)]
+    return tuple(case.points + int(difference) for difference in spread)

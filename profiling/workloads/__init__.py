@@ -1,0 +1,10 @@
+"""Everything that can be profiled, by name."""
+
+from pointattn.profiling.workloads.geometry import GEOMETRY
+from pointattn.profiling.workloads.modules import MODULES
+from pointattn.profiling.workloads.networks import NETWORKS
+from pointattn.profiling.workloads.operators import OPERATORS
+
+WORKLOADS = OPERATORS | MODULES | GEOMETRY | NETWORKS
+
+__all__ = ["GEOMETRY", "MODULES", "NETWORKS", "OPERATORS", "WORKLOADS"]

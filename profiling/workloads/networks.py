@@ -1,0 +1,58 @@
+"""Whole segmentation networks, against themselves on the dense attention formulas."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+from unittest import mock
+
+import torch
+
+from pointattn import models
+from pointattn.functional import attention, channel, supertokens
+from pointattn.profiling.trial import FORWARD, OURS, Trial
+from pointattn.profiling.workload import Contender, Inputs, Sweep, Workload, doublings, formula, on_gpu
+from pointattn.profiling.workloads.modules import call_module
+
+OURS_COMPILED = f"{OURS}-compile"
+OURS_GRAPHED = f"{OURS}-graph"
+
+
+@contextmanager
+def dense_attention() -> Iterator[None]:
+    """The reference backend for attention alone: a sampling loop in Python would flatter us."""
+    with ExitStack() as stack:
+        for module in (attention, channel, supertokens):
+            stack.enter_context(mock.patch.object(module, "current_backend", _reference))
+        yield
+
+
+def _reference() -> str:
+    return "reference"
+
+
+def _inputs(name: str, make: Inputs) -> list[Any]:
+    return [models.create(name, task="segmentation", in_features=3, num_classes=6), make.xyz()]
+
+
+def _is_inference_on_gpu(trial: Trial, device: torch.device) -> bool:
+    return on_gpu(trial, device) and trial.mode == FORWARD
+
+
+NETWORKS = {
+    name: Workload(
+        f"{name} for segmentation",
+        partial(_inputs, name),
+        {
+            OURS: Contender(call_module),
+            OURS_COMPILED: Contender(call_module, compiled=True),
+            OURS_GRAPHED: Contender(call_module, applies=_is_inference_on_gpu, graphed=True),
+            **formula(call_module, context=dense_attention),
+        },
+        cpu=Sweep(doublings(10, 12), batch=2),
+        gpu=Sweep(doublings(10, 14, 2), batch=16),
+        autocast=True,
+        exact=False,  # training draws random numbers, and a rounding can change which tokens are kept
+    )
+    for name in models.NAMES
+}
