@@ -67,7 +67,7 @@ class TokenSparsification(nn.Module):
         if self.training:
             soft = take_points(noisy[..., None], index).sigmoid()
             tokens = tokens * (1 + (soft - soft.detach())).to(tokens.dtype)
-        return TokenSelection(tokens, index, score.sigmoid().to(embedded.dtype))
+        return TokenSelection(tokens, index, score.sigmoid())
 
 
 class TokenAggregation(nn.Module):

@@ -3,6 +3,8 @@
 import torch
 from torch import Tensor, nn
 
+from pointattn.scores import sum_dtype
+
 
 class PointBatchNorm(nn.Module):
     """BatchNorm over every axis but the last, with no change of layout."""
@@ -52,7 +54,7 @@ def take_points(x: Tensor, index: Tensor) -> Tensor:
 
 def at_least_float32(x: Tensor) -> Tensor:
     """Widens 16-bit floats, and leaves float32 and float64 as they are."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
+    return x.to(sum_dtype(x))
 
 
 def centre_clouds(xyz: Tensor, dtype: torch.dtype) -> Tensor:

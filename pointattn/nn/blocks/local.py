@@ -84,10 +84,11 @@ class EdgeConvolution(nn.Module):
         return torch.cat(chunks, dim=-2)
 
     def _pool_edges(self, source: Tensor, target: Tensor, neighbors: Tensor, dtype: torch.dtype) -> Tensor:
-        edges = (F.group(source, neighbors) + target.unsqueeze(-2)).to(dtype)
-        for layer in self.deeper:
-            edges = layer(edges.relu())
-        return edges.max(dim=-2).values
+        # In place only on tensors that are no views, whose gradients would be copied.
+        edges = (F.group(source, neighbors) + target.unsqueeze(-2)).to(dtype).relu_().flatten(0, -2)
+        for layer in self.deeper[:-1]:
+            edges = layer(edges).relu_()
+        return self.deeper[-1](edges).unflatten(0, neighbors.shape).max(dim=-2).values
 
 
 class LocalFeatureAggregation(nn.Module):

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from pointattn.checks import check_clouds, check_shape
-from pointattn.nn.blocks.layers import LinearNormReLU, check_positive, take_points
+from pointattn.nn.blocks.layers import LinearNormReLU, check_positive
+from pointattn.scores import sum_dtype
 
 
 class PatchWeights(NamedTuple):
@@ -43,10 +44,10 @@ class PatchAttention(nn.Module):
         patch = self._cut(xyz.detach())
         embedded = self.embed(x)
         gate = self.spatial(torch.stack([embedded.mean(dim=-1), embedded.max(dim=-1).values], dim=-1)).sigmoid()
-        member = patch[..., None] == torch.arange(self.patches, device=x.device)
+        member = _membership(patch, self.patches)
         # Dividing by the count in two halves keeps both the factors and the sums within float16's range.
-        half_mean = member.sum(dim=1, keepdim=True).clamp(min=1).to(torch.promote_types(x.dtype, torch.float32)).rsqrt()
-        half_mean = half_mean.to(gate.dtype)
+        counts = member.sum(dim=1, keepdim=True, dtype=sum_dtype(gate))
+        half_mean = counts.clamp(min=1).rsqrt().to(gate.dtype)
         means = ((member * gate * half_mean).mT @ embedded) * half_mean.mT
         return PatchWeights(self.channel(means), patch)
 
@@ -64,7 +65,9 @@ class PatchWeighting(nn.Module):
     def forward(self, x: Tensor, weights: PatchWeights) -> Tensor:
         """(batch, points, dim) in and out."""
         check_shape("x", x, (*weights.patch.shape, weights.weights.shape[-1]))
-        return x * take_points(weights.weights, weights.patch)
+        # As a product, since the gradient of a gather would send every point's atomic add to the same few rows.
+        member = _membership(weights.patch, weights.weights.shape[1])
+        return x * (member.to(weights.weights.dtype) @ weights.weights)
 
 
 class AutoPooling(nn.Module):
@@ -81,6 +84,10 @@ class AutoPooling(nn.Module):
         check_clouds("x", x, None, self.dim)
         pooled = x.max(dim=1).values
         return pooled * self.gate(pooled)
+
+
+def _membership(patch: Tensor, patches: int) -> Tensor:
+    return patch[..., None] == torch.arange(patches, device=patch.device)
 
 
 def _gate(in_dim: int, hidden: int, out_dim: int) -> nn.Module:
