@@ -49,6 +49,7 @@ class Cloud(ABC):
                 raise ValueError(f"{name} of point {row + 1} is {values[row]}")
         if missing := [axis for axis in "xyz" if axis not in self.fields]:
             raise ValueError(f"it has no {' or '.join(missing)} coordinate")
+        check_point_count(len(self.fields["x"]))
         self.xyz = np.stack([self.fields.pop(axis) for axis in "xyz"], axis=1, dtype=np.float64)
 
     def __len__(self) -> int:
@@ -56,7 +57,7 @@ class Cloud(ABC):
 
     def check_output(self, target: Path, largest_code: int) -> None:
         """Raise unless `write` can store such codes at `target` and keep everything else."""
-        if target.exists() and target.samefile(self.path):
+        if target.resolve().exists() and target.resolve().samefile(self.path):
             raise ValueError(f"{target} is the input, which is never overwritten: choose another output")
         if target.suffix.lower() not in self.suffixes:
             raise ValueError(f"the output keeps the input's format, so {target} must end in {', '.join(self.suffixes)}")
@@ -69,6 +70,8 @@ class Cloud(ABC):
 def match_columns(names: Iterable[str]) -> dict[str, int]:
     """The position, among a file's column names, of each column that we know."""
     plain = [re.sub(r"[^a-z0-9]", "", name.lower()).removeprefix("scalar") for name in names]
+    if repeated := [axis for axis in "xyz" if plain.count(axis) > 1]:
+        raise ValueError(f"it has two columns named {repeated[0]}")
     found = {name: [plain.index(word) for word in words if word in plain] for name, words in SPELLINGS.items()}
     return {name: positions[0] for name, positions in found.items() if positions}
 

@@ -17,6 +17,8 @@ class PlyCloud(Cloud):
             self._ply = PlyData.read(path)
         except (PlyParseError, UnicodeDecodeError) as error:
             raise ValueError(f"it is damaged, cut short or not a PLY file ({error})") from error
+        except MemoryError as error:
+            raise ValueError(f"it declares more points than fit in memory ({error})") from error
         if "vertex" not in self._ply:
             raise ValueError("it has no vertex element")
         vertices = self._ply["vertex"].data

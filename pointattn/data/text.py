@@ -13,19 +13,21 @@ import pandas as pd
 from pointattn.data.cloud import Cloud, match_columns
 
 SEPARATORS = ("\t", ";", ",", "|", " ")
+BLANK = " \t;,|"
 LINES_SEARCHED = 100
 NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*")
 
 
 @dataclass(frozen=True)
 class Layout:
-    """Where a file's table is. `above` holds the lines before its first row, the header last if there is one."""
+    """Where a file's table is. `above` holds the lines before its first row, and `header` is a line among them."""
 
     above: list[str]
     separator: str
     decimal: str
     columns: dict[str, int]
-    names: list[str] | None
+    names: list[str]
+    header: int
 
 
 class TextCloud(Cloud):
@@ -51,7 +53,7 @@ class TextCloud(Cloud):
         position = layout.columns.get("classification", table.shape[1])
         if layout.names and "classification" not in layout.columns:
             position = len(layout.names)
-            above[-1] = f"{above[-1].rstrip(' ')}{layout.separator}classification"
+            above[layout.header] = f"{above[layout.header].rstrip(' ')}{layout.separator}classification"
         table[position] = codes
         with _open(target, "w") as stream:
             stream.writelines(f"{line}\n" for line in above)
@@ -64,7 +66,7 @@ class TextCloud(Cloud):
                 stream.readline()
             start = stream.tell()
             first_rows = [_cells(line.rstrip("\n"), layout.separator) for line in islice(stream, LINES_SEARCHED)]
-            width = max(map(len, [layout.names or [], *first_rows]))
+            width = max(map(len, [layout.names, *first_rows]))
             stream.seek(start)
             return pd.read_csv(
                 stream,
@@ -103,30 +105,32 @@ def _cells(line: str, separator: str) -> list[str]:
 
 def _find_layout(lines: list[str]) -> Layout:
     for number, line in enumerate(lines):
+        below = [text for text in lines[number + 1 :] if text.strip(BLANK)]
+        # CloudCompare can write the number of points below the header.
+        counted = len(below) > 1 and below[0].strip().isdigit()
         for separator in SEPARATORS:
             names = _cells(line.lstrip("#/ "), separator)
-            if {"x", "y", "z"} <= (columns := match_columns(names)).keys() and _heads_rows(lines, number, separator):
-                return _layout(lines, number + 1, separator, columns, names)
+            # Numbers follow a header, unlike a title that mentions x, y and z.
+            heads_rows = not below or any(map(NUMBER.fullmatch, _cells(below[counted], separator)))
+            if heads_rows and {"x", "y", "z"} <= match_columns(names).keys():
+                start = lines.index(below[0], number) + 1 if counted else number + 1
+                return _layout(lines, start, separator, names, number)
     for number, line in enumerate(lines):
         for separator in SEPARATORS:
             cells = _cells(line, separator)
             if len(cells) >= 3 and all(map(NUMBER.fullmatch, cells[:3])):
-                title = next((text for text in reversed(lines[:number]) if text.strip(" \t;,")), "")
-                if not title.startswith("#") and sum(map(bool, _cells(title, separator))) == len(cells):
+                title = next((text for text in reversed(lines[:number]) if text.strip(BLANK)), "")
+                names = list(filter(None, _cells(title.lstrip("#/ "), separator)))
+                is_comment = title.startswith("#") and separator == " "
+                if len(names) == len(list(filter(None, cells))) and not is_comment:
                     raise ValueError(f"its header, {title!r}, must name the columns x, y and z")
-                return _layout(lines, number, separator, {"x": 0, "y": 1, "z": 2}, None)
+                return _layout(lines, number, separator, [], 0)
     raise ValueError(f"its first {LINES_SEARCHED} lines hold no UTF-8 table of x, y and z")
 
 
-def _heads_rows(lines: list[str], number: int, separator: str) -> bool:
-    """Tells a header from a title that happens to mention x, y and z: numbers follow it, or nothing does."""
-    below = next((line for line in lines[number + 1 :] if line.strip(" \t;,")), "0")
-    return any(map(NUMBER.fullmatch, _cells(below, separator)))
-
-
-def _layout(lines: list[str], start: int, separator: str, columns: dict[str, int], names: list[str] | None) -> Layout:
+def _layout(lines: list[str], start: int, separator: str, names: list[str], header: int) -> Layout:
+    columns = match_columns(names or "xyz")
     rows = [_cells(line, separator) for line in lines[start:]]
     coordinates = "".join(cell for row in rows for axis in "xyz" for cell in row[columns[axis] : columns[axis] + 1])
-    return Layout(
-        lines[:start], separator, "," if "," in coordinates and "." not in coordinates else ".", columns, names
-    )
+    decimal = "," if "," in coordinates and "." not in coordinates else "."
+    return Layout(lines[:start], separator, decimal, columns, names, header)

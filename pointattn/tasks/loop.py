@@ -51,6 +51,9 @@ class Learner(lightning.LightningModule):
         self.metrics = make_metrics(len(config.classes))
         self.history: list[dict[str, float]] = []
 
+    def setup(self, stage: str) -> None:
+        _hush_lightning()  # again, because a spawned process starts afresh
+
     def configure_optimizers(self) -> Any:
         optimizer, schedule = make_optimizer(self.network, self.plan, self.steps)
         return {"optimizer": optimizer, "lr_scheduler": {"scheduler": schedule, "interval": "step"}}
@@ -173,17 +176,24 @@ def fit(
             trainer.fit(learner, ckpt_path=out / CHECKPOINT if (out / CHECKPOINT).exists() else None)
         except SystemExit as stop:  # what Lightning makes of Ctrl-C and SIGTERM, the latter with status 0
             raise KeyboardInterrupt("repeat the command to resume from the last checkpoint") from stop
+        except torch.multiprocessing.ProcessRaisedException as error:  # its message is a whole traceback
+            raise RuntimeError(f"a training process failed: {str(error).strip().splitlines()[-1]}") from error
+
+
+def _hush_lightning() -> None:
+    """Its advice is about settings that are not the user's to change."""
+    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    warnings.filterwarnings("ignore", module="lightning")
 
 
 @contextmanager
 def _undisturbed() -> Iterator[None]:
-    """Holds back Lightning's advice on settings that are not the user's, and gives Ctrl-C back afterwards."""
+    """Hushes Lightning for a while, and afterwards gives back Ctrl-C, which it disables once it is pressed."""
     logger, on_interrupt = logging.getLogger("lightning.pytorch"), signal.getsignal(signal.SIGINT)
     level = logger.level
-    logger.setLevel(logging.ERROR)
     try:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", module="lightning")
+            _hush_lightning()
             yield
     finally:
         logger.setLevel(level)

@@ -15,7 +15,7 @@ MAX_STEPS = 10_000_000
 
 # Sizes and steps that two CPU cores get through in under 20 minutes.
 SMALL_NETWORKS: dict[str, tuple[dict[str, Any], int]] = {
-    "3dgtn": ({"width": 16}, 600),
+    "3dgtn": ({"width": 16, "edge_layers": 1}, 600),
     "dtaformer-s": ({"width": 48, "tokens": (64, 64)}, 1200),
     "dtaformer-l": ({"width": 96, "tokens": (64, 64)}, 600),
     "3dlst": ({"width": 48, "tokens": (64, 64)}, 1200),
@@ -62,7 +62,9 @@ def choose_recipe(name: str, model: str, task: str, options: dict[str, Any], **c
 
 
 def count_steps(recipe: Recipe, samples_per_epoch: int, devices: int) -> int:
-    return recipe.steps or math.ceil((recipe.epochs or 1) * samples_per_epoch / (recipe.batch_size * devices))
+    steps = recipe.steps or math.ceil((recipe.epochs or 1) * samples_per_epoch / (recipe.batch_size * devices))
+    check_range("steps", steps, 1, MAX_STEPS)
+    return steps
 
 
 def make_optimizer(network: torch.nn.Module, recipe: Recipe, steps: int) -> tuple[torch.optim.Optimizer, LRScheduler]:

@@ -1,0 +1,66 @@
+"""Small made-up surveys and shape sets, and files of them."""
+
+import h5py
+import laspy
+import numpy as np
+import pyproj
+
+ORIGIN = np.array([512_000.0, 4_841_000.0, 300.0])
+CLASSES = "ground=2,vegetation=5+4,building=6"
+TINY = {
+    "points": 256,
+    "batch_size": 2,
+    "learning_rate": 0.03,
+    "options": {"width": 16, "tokens": (4,), "stem_levels": 1},
+}
+
+
+def village(seed=0, count=3000, side=30):
+    """Flat ground (2), a roof (6), a tree of two codes (4, 5) and a few unclassified points (1)."""
+    random = np.random.default_rng(seed)
+    xyz = random.uniform(0, (side, side, 0.05), (count, 3))
+    codes = np.full(count, 2)
+    roof = (np.abs(xyz[:, :2] - random.uniform(7, 9, 2)) < 6).all(axis=1)
+    tree = np.linalg.norm(xyz[:, :2] - random.uniform(21, 23, 2), axis=1) < 7
+    xyz[roof, 2] += 5
+    xyz[tree, 2] += random.uniform(2, 12, tree.sum())
+    codes[roof], codes[tree] = 6, np.where(xyz[tree, 2] > 6, 5, 4)
+    codes[::50] = 1
+    return (xyz + ORIGIN).round(2), codes
+
+
+def make_las(xyz, codes=None, point_format=7, epsg=None, scales=(0.0001,) * 3):
+    header = laspy.LasHeader(point_format=point_format, version="1.4" if point_format > 5 else "1.2")
+    header.scales, header.offsets = np.array(scales), xyz[0].round() if len(xyz) else np.zeros(3)
+    if epsg:
+        header.add_crs(pyproj.CRS(epsg))
+    las = laspy.LasData(header)
+    las.xyz = xyz
+    random = np.random.default_rng(0)
+    for name in {"intensity", "red", "green", "blue"} & set(header.point_format.dimension_names):
+        las[name] = np.random.default_rng(len(name)).integers(1, 256, len(xyz))
+    las.return_number, las.number_of_returns = np.ones(len(xyz), int), random.integers(1, 3, len(xyz))
+    if codes is not None:
+        las.classification = codes
+    return las
+
+
+def write_las(path, *arguments, **options):
+    path.parent.mkdir(exist_ok=True)
+    make_las(*arguments, **options).write(path)
+    return path
+
+
+def rods_and_plates(count, points=96, seed=0):
+    """Shapes (count, points, 3), their categories, and parts: rods have 0 and 1, plates 2 and 3, split at x = 0."""
+    categories = np.arange(count) % 2
+    sizes = np.array([[1, 0.05, 0.05], [1, 1, 0.05]])[categories, None]
+    xyz = np.random.default_rng(seed).uniform(-1, 1, (count, points, 3)) * sizes
+    return xyz.astype(np.float32), categories, 2 * categories[:, None] + (xyz[..., 0] > 0)
+
+
+def write_hdf5(path, **datasets):
+    path.parent.mkdir(exist_ok=True)
+    with h5py.File(path, "w") as file:
+        file.update(datasets)
+    return path
