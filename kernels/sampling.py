@@ -1,0 +1,123 @@
+"""Farthest point sampling: one program for each cloud, since every pick waits for the one before it."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pointattn.kernels import device, spatial
+from pointattn.kernels.clouds import Clouds, clouds_of
+from pointattn.kernels.spatial import (
+    INF,
+    NO_ROW,
+    Batch,
+    cloud_rows,
+    is_finite,
+    load_boxes,
+    load_points,
+    load_xyz,
+    squared_distance,
+    squared_gap,
+)
+
+# The sizes that one program holds, and its warps.
+WARPS = {256: 1, 1024: 4, 2048: 4, 4096: 8, 8192: 8, 16384: 8}
+# Larger clouds are cut into at most this many cells, each a multiple of the block.
+_CELLS, CELL_BLOCK = 1024, 1024
+
+# In place of a squared distance to the samples so far. By their bits these lose to any real one, in this order.
+_NOT_FINITE, _TAKEN = tl.constexpr(-2.0), tl.constexpr(-1.0)
+_LOWEST = tl.constexpr(-(2**31))
+
+
+def farthest_point_sample(
+    xyz: Tensor, bounds: Tensor | None, longest: int, start: int, index: Tensor, sample_bounds: Tensor | None
+) -> None:
+    """Fill `index`: (clouds, count), or flat with `sample_bounds`."""
+    batch = Batch(xyz, bounds)
+    samples = clouds_of(index if sample_bounds is None else index[None], sample_bounds)
+    shared = (batch.xyz, batch.clouds, index, samples, start)
+    for size, warps in WARPS.items():
+        if longest <= size:
+            return device.launch(_resident_kernel, batch.count, xyz.device, *shared, POINTS=size, num_warps=warps)
+    cell = CELL_BLOCK * triton.cdiv(longest, CELL_BLOCK * (_CELLS - 1))
+    curve = spatial.sort_along_curve(batch, spatial.measure(batch))
+    points, boxes = spatial.build_tree(batch.xyz, curve, cell, levels=1)
+    nearest = torch.where(points[:3].isfinite().all(0), INF.value, _NOT_FINITE.value).float()
+    device.launch(
+        _cell_kernel, batch.count, xyz.device, *shared, points, boxes, nearest,
+        batch.rows, cell, CELLS=_CELLS, BLOCK=CELL_BLOCK, num_warps=8,
+    )  # fmt: skip
+
+
+@triton.jit
+def _farthest(nearest: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """The largest distance, as its bits, and its lowest row. An integer reduction is one instruction in a warp."""
+    bits = nearest.to(tl.int32, bitcast=True)
+    top = tl.max(bits)
+    return top, tl.min(tl.where(bits == top, row, NO_ROW))
+
+
+@triton.jit
+def _approach(nearest: tl.tensor, squared: tl.tensor, is_pick: tl.tensor) -> tl.tensor:
+    return tl.where(is_pick, _TAKEN, tl.where(squared < nearest, squared, nearest))
+
+
+@triton.jit(do_not_specialize=["start"])
+def _resident_kernel(
+    xyz: tl.tensor, clouds: Clouds, index: tl.tensor, samples: Clouds, start: tl.tensor, POINTS: tl.constexpr
+) -> None:
+    """The cloud stays in registers. At the largest size z does not fit, and comes from the cache."""
+    first, end = cloud_rows(clouds, tl.program_id(0))
+    first_sample, sample_end = cloud_rows(samples, tl.program_id(0))
+    xyz += 3 * first.to(tl.int64)
+    row = tl.arange(0, POINTS)
+    size = end - first
+    x, y, z = load_xyz(xyz, row, row < size)
+    nearest = tl.where(is_finite(x, y, z), INF, _NOT_FINITE)  # the padding's rows are the highest, so it comes last
+    pick = start
+    for sample in range(first_sample, sample_end):
+        tl.store(index + sample, pick + (0 if clouds.bounds is None else first))
+        if POINTS > 8192:
+            z = tl.load(xyz + 3 * row + 2, row < size, INF)
+        nearest = _approach(nearest, squared_distance((x, y, z), load_xyz(xyz, pick, True)), row == pick)
+        _, pick = _farthest(nearest, row)
+
+
+@triton.jit(do_not_specialize=["start", "total"])
+def _cell_kernel(
+    xyz: tl.tensor, clouds: Clouds, index: tl.tensor, samples: Clouds, start: tl.tensor,
+    points: tl.tensor, boxes: tl.tensor, distances: tl.tensor, total: tl.tensor, cell_rows: tl.tensor,
+    CELLS: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    """Each cell's box and farthest point stay in registers. A pick updates only the cells that it can change."""
+    first, end = cloud_rows(clouds, tl.program_id(0))
+    first_sample, sample_end = cloud_rows(samples, tl.program_id(0))
+    cell = first // cell_rows + tl.arange(0, CELLS)
+    ours = cell.to(tl.int64) * cell_rows < end
+    box = load_boxes(boxes, tl.cdiv(total.to(tl.int64), cell_rows), cell, ours)
+    cell_top = tl.full((CELLS,), _LOWEST, tl.int32)
+    cell_row = tl.full((CELLS,), NO_ROW, tl.int32)  # until the first pick has visited every cell
+    pick = first + start
+    for sample in range(first_sample, sample_end):
+        tl.store(index + sample, pick - (first if clouds.bounds is None else 0))
+        centre = load_xyz(xyz, pick, True)
+        reached = squared_gap(centre, box) < cell_top.to(tl.float32, bitcast=True)
+        queue = tl.where(ours & (reached | (cell_row == pick) | (cell_row == NO_ROW)), cell, NO_ROW)
+        chosen = tl.min(queue)
+        while chosen < NO_ROW:
+            top, top_row = tl.full((), _LOWEST, tl.int32), tl.full((), NO_ROW, tl.int32)
+            for offset in range(0, cell_rows, BLOCK):
+                at = chosen.to(tl.int64) * cell_rows + offset + tl.arange(0, BLOCK)
+                inside = (at >= first) & (at < end)
+                x, y, z, row = load_points(points, total, at, inside)
+                nearest = tl.load(distances + at, inside, _TAKEN)
+                nearest = _approach(nearest, squared_distance((x, y, z), centre), row == pick)
+                tl.store(distances + at, nearest, inside)
+                block_top, block_row = _farthest(nearest, row)
+                wins = (block_top > top) | ((block_top == top) & (block_row < top_row))
+                top, top_row = tl.where(wins, block_top, top), tl.where(wins, block_row, top_row)
+            cell_top, cell_row = tl.where(cell == chosen, top, cell_top), tl.where(cell == chosen, top_row, cell_row)
+            chosen = tl.min(tl.where(queue > chosen, queue, NO_ROW))
+        tl.debug_barrier()  # the next pick may read these distances in other threads
+        _, pick = _farthest(cell_top, cell_row)

@@ -1,0 +1,244 @@
+"""kNN and ball query. Both keep the k points of lowest key for each query.
+
+For kNN the key is the squared distance's bits and then the row; for a ball it is the row, if the point is inside.
+The same formula on a box's gap and lowest row bounds the keys of all its points, so the tree is skipped exactly.
+"""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pointattn.kernels import device, spatial
+from pointattn.kernels.clouds import Clouds
+from pointattn.kernels.ranking import merge_one, merge_tile, slot_ranks
+from pointattn.kernels.spatial import (
+    FAN,
+    INF,
+    NO_ROW,
+    Batch,
+    cloud_rows,
+    is_finite,
+    load_boxes,
+    load_points,
+    load_xyz,
+    squared_distance,
+    squared_gap,
+    tile_rows,
+)
+
+# Clouds up to these sizes are scanned, which takes one launch and no sort.
+KNN_SCAN_POINTS = 1024
+BALL_SCAN_POINTS = 8192
+# Keys in a tile. One warp runs a program, so that it needs no barrier. The interpreter prefers fewer, larger steps.
+TILE_KEYS = 2**13 if device.INTERPRETED else 2**8
+# A larger k takes several searches, each beginning above the last one's keys.
+_MOST_SLOT_BITS = 8
+
+
+def knn(
+    xyz: Tensor, queries: Tensor, bounds: Tensor | None, query_bounds: Tensor | None, index: Tensor, distance: Tensor
+) -> None:
+    """Fill `index` and `distance`, (..., queries, k)."""
+    _search(xyz, queries, bounds, query_bounds, None, index, distance)
+
+
+def ball_query(
+    xyz: Tensor, queries: Tensor, bounds: Tensor | None, query_bounds: Tensor | None, radius: float, index: Tensor
+) -> None:
+    """Fill `index`, (..., queries, k)."""
+    limit = min(radius * radius, torch.finfo(torch.float32).max)
+    if xyz.shape[-2] > BALL_SCAN_POINTS:
+        return _search(xyz, queries, bounds, query_bounds, limit, index, None)
+    points, centres, rows = Batch(xyz, bounds), Batch(queries, query_bounds), TILE_KEYS // 32
+    device.launch(
+        _ball_scan_kernel, centres.tiles(rows), xyz.device,
+        points.xyz, points.clouds, centres.xyz, centres.clouds, index, limit, index.shape[-1],
+        QUERIES=rows, POINTS=128, num_warps=1,
+    )  # fmt: skip
+
+
+def _search(
+    xyz: Tensor, queries: Tensor, bounds: Tensor | None, query_bounds: Tensor | None, limit: float | None,
+    index: Tensor, distance: Tensor | None,
+) -> None:  # fmt: skip
+    k, length = index.shape[-1], xyz.shape[-2]
+    slot_bits = min(max(2, (k - 1).bit_length()), _MOST_SLOT_BITS)
+    leaf = 2**slot_bits if slot_bits > 3 else 32
+    is_self = queries.is_set_to(xyz) and query_bounds is bounds
+    points = Batch(xyz, bounds)
+    centres = points if is_self else Batch(queries, query_bounds)
+    tree: tuple[Tensor, ...] = (points.xyz,)
+    order = homes = None
+    if limit is not None or length > KNN_SCAN_POINTS:
+        extent = spatial.measure(points)
+        curve = spatial.sort_along_curve(points, extent)
+        tree = spatial.build_tree(points.xyz, curve, leaf, _levels(length, leaf))
+        order = curve.rows
+        if not is_self:
+            codes, order = spatial.sort_along_curve(centres, extent)
+            homes = torch.searchsorted(curve.codes, codes, out_int32=True)
+    device.launch(
+        _search_kernel, centres.tiles(TILE_KEYS // leaf), xyz.device,
+        tree, points.clouds, points.rows, centres.xyz, centres.clouds, order, homes, index, distance, limit, k,
+        SLOT_BITS=slot_bits, LEAF=leaf, QUERIES=TILE_KEYS // leaf, REPEATS=k > 2**slot_bits, num_warps=1,
+    )  # fmt: skip
+
+
+def _levels(length: int, leaf: int) -> int:
+    """How many levels of boxes leave at most FAN top ones over a cloud, wherever it begins."""
+    levels = 2
+    while leaf * spatial.FAN.value ** (levels - 1) * (spatial.FAN.value - 1) < length:
+        levels += 1
+    return levels
+
+
+@triton.jit(do_not_specialize=["total", "k"])
+def _search_kernel(
+    tree: tl.tuple, clouds: Clouds, total: tl.tensor, queries: tl.tensor, query_clouds: Clouds,
+    order: tl.tensor, homes: tl.tensor, index: tl.tensor, distance: tl.tensor, limit: tl.tensor, k: tl.tensor,
+    SLOT_BITS: tl.constexpr, LEAF: tl.constexpr, QUERIES: tl.constexpr, REPEATS: tl.constexpr,
+) -> None:  # fmt: skip
+    """`order` lists the queries along the curve, and `homes` where they fall among the points, if they are others."""
+    SLOTS: tl.constexpr = 1 << SLOT_BITS
+    cloud, first, query_end = tile_rows(query_clouds, QUERIES)
+    if first >= query_end:
+        return
+    start, end = cloud_rows(clouds, cloud)
+    row = first + tl.arange(0, QUERIES)[None, :]
+    asked = row < query_end
+    if order is not None:
+        row = tl.load(order + row, asked, 0)
+    centre = load_xyz(queries, row, asked)
+    home = first + tl.minimum(QUERIES, query_end - first) // 2
+    if homes is not None:
+        home = tl.minimum(tl.load(homes + home), end - 1)
+    span = (start, end, total, home)
+
+    rank = slot_ranks(SLOT_BITS)
+    missing = _no_key(QUERIES, limit)
+    floor = missing * 0 - 1
+    for done in range(0, k, SLOTS):
+        # A query that is not finite finds nothing, and must not keep the others searching.
+        worst = tl.where(is_finite(centre[0], centre[1], centre[2]), missing, -1)
+        best = tl.broadcast_to(missing, (SLOTS, QUERIES))
+        goal = (centre, floor, rank, rank < k - done)
+        if order is None:
+            for tile in range(start, end, LEAF):
+                at = tile + tl.arange(0, LEAF)[:, None]
+                x, y, z = load_xyz(tree[0], at, at < end)
+                best, worst = _take((x, y, z, at), best, worst, goal, limit, SLOT_BITS, REPEATS)
+        else:
+            best, worst = _visit(tree, span, -1, best, worst, goal, limit, len(tree) - 1, LEAF, SLOT_BITS, REPEATS)
+        floor = worst
+        place = row.to(tl.int64) * k + done + rank
+        wanted = asked & (rank < k - done)
+        found = best.to(tl.int32) - (start if clouds.bounds is None else 0)
+        tl.store(index + place, tl.where(best < missing, found, -1), wanted)
+        if distance is not None:
+            tl.store(distance + place, tl.sqrt_rn((best >> 32).to(tl.int32).to(tl.float32, bitcast=True)), wanted)
+
+
+@triton.jit
+def _visit(
+    tree: tl.tuple, span: tl.tuple, parent: tl.tensor, best: tl.tensor, worst: tl.tensor,
+    goal: tl.tuple, limit: tl.tensor,
+    LEVEL: tl.constexpr, LEAF: tl.constexpr, SLOT_BITS: tl.constexpr, REPEATS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Searches a node's children, which are `tree[LEVEL]`, the most promising first. The root is `parent` -1."""
+    start, end, total, home = span
+    if LEVEL == 0:
+        at = parent * LEAF + tl.arange(0, LEAF)[:, None]
+        points = load_points(tree[0], total, at, (at >= start) & (at < end))
+        best, worst = _take(points, best, worst, goal, limit, SLOT_BITS, REPEATS)
+    else:
+        ROWS: tl.constexpr = LEAF * FAN ** (LEVEL - 1)
+        size = (total - 1) // ROWS + 1
+        eldest = tl.where(parent < 0, start // ROWS, parent * FAN).to(tl.int32)
+        child = tl.arange(0, FAN)[:, None]
+        node = eldest + child
+        boxes = load_boxes(tree[LEVEL], size, node, (node >= start // ROWS) & (node < (end + ROWS - 1) // ROWS))
+        keys = _key(squared_gap(goal[0], boxes), boxes[3], limit)
+        # One int32 holds a child's lowest key, rounded down, and its number. The queries' own box goes first.
+        queue = tl.min(tl.where(keys < worst, _leading(keys) & -FAN | child, NO_ROW), 1, keep_dims=True)
+        if limit is None:
+            queue = tl.where((node == home // ROWS) & (queue < NO_ROW), child - FAN, queue)
+        head = tl.min(queue)
+        while (head < NO_ROW) & (head & -FAN <= tl.max(_leading(worst))):
+            chosen = eldest + (head & (FAN - 1))
+            box = load_boxes(tree[LEVEL], size, chosen, True)
+            if tl.max((_key(squared_gap(goal[0], box), box[3], limit) < worst).to(tl.int32)) > 0:
+                best, worst = _visit(tree, span, chosen, best, worst, goal, limit, LEVEL - 1, LEAF, SLOT_BITS, REPEATS)
+            head = tl.min(tl.where(queue > head, queue, NO_ROW))
+    return best, worst
+
+
+@triton.jit
+def _take(
+    points: tl.tuple, best: tl.tensor, worst: tl.tensor, goal: tl.tuple, limit: tl.tensor,
+    SLOT_BITS: tl.constexpr, REPEATS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """Merges a tile of points into each query's `best` keys. `worst` is the one that a new key has to beat."""
+    centre, floor, rank, wanted = goal
+    keys = _key(squared_distance(centre, points), points[3], limit)
+    if REPEATS:
+        keys = tl.where(keys > floor, keys, _no_key(1, limit))
+    if keys.shape[0] == best.shape[0]:
+        if tl.max((keys < worst).to(tl.int32)) > 0:
+            best = merge_tile(best, keys, rank, SLOT_BITS)
+            worst = tl.minimum(worst, tl.max(tl.where(wanted, best, -1), 0, keep_dims=True))
+    else:  # few slots seldom change, so keys enter one at a time
+        key = tl.min(keys, 0, keep_dims=True)
+        while tl.max((key < worst).to(tl.int32)) > 0:
+            best = merge_one(best, tl.where(key < worst, key, _no_key(1, limit)), rank, SLOT_BITS)
+            worst = tl.minimum(worst, tl.max(tl.where(wanted, best, -1), 0, keep_dims=True))
+            key = tl.min(tl.where(keys > key, keys, _no_key(1, limit)), 0, keep_dims=True)
+    return best, worst
+
+
+@triton.jit
+def _key(squared: tl.tensor, row: tl.tensor, limit: tl.tensor) -> tl.tensor:
+    if limit is None:
+        # Floats that are not negative order as their bits do.
+        bits = tl.where(squared < INF, squared, INF).to(tl.int32, bitcast=True)
+        key = (bits.to(tl.int64) << 32) | tl.cast(row, tl.uint32).to(tl.int64)
+    else:
+        key = tl.where(squared < limit, row, NO_ROW)
+    return key
+
+
+@triton.jit
+def _no_key(QUERIES: tl.constexpr, limit: tl.tensor) -> tl.tensor:
+    return _key(tl.full((1, QUERIES), INF, tl.float32), 0, limit)
+
+
+@triton.jit
+def _leading(key: tl.tensor) -> tl.tensor:
+    """The first 32 bits."""
+    return (key >> (key.dtype.primitive_bitwidth - 32)).to(tl.int32)
+
+
+@triton.jit(do_not_specialize=["k"])
+def _ball_scan_kernel(
+    xyz: tl.tensor, clouds: Clouds, queries: tl.tensor, query_clouds: Clouds, index: tl.tensor, limit: tl.tensor, k: tl.tensor,
+    QUERIES: tl.constexpr, POINTS: tl.constexpr,
+) -> None:  # fmt: skip
+    """Points come in index order, so a running count gives each its slot, and full balls end the scan."""
+    cloud, first, query_end = tile_rows(query_clouds, QUERIES)
+    if first >= query_end:
+        return
+    start, end = cloud_rows(clouds, cloud)
+    row = first + tl.arange(0, QUERIES)[:, None]
+    centre = load_xyz(queries, row, row < query_end)
+    index += row.to(tl.int64) * k
+    filled = tl.where(row < query_end, 0, k)
+    lane = tl.arange(0, POINTS)[None, :]
+    tile = start
+    while (tile < end) & (tl.min(filled) < k):
+        inside = squared_distance(centre, load_xyz(xyz, tile + lane, tile + lane < end)) < limit
+        slot = filled + tl.cumsum(inside.to(tl.int32), 1) - 1
+        tl.store(index + slot, tile + lane - (start if clouds.bounds is None else 0), inside & (slot < k))
+        filled += tl.sum(inside.to(tl.int32), 1, keep_dims=True)
+        tile += POINTS
+    for done in range(0, k, POINTS):
+        tl.store(index + done + lane, -1, (done + lane >= filled) & (done + lane < k))
