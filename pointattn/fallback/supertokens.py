@@ -29,9 +29,9 @@ def pool(scores: Scores, v: Tensor, hard: bool, eps: float) -> tuple[Tensor, Ten
                 _add_by_index(sums, choice, points.load(v))
                 _add_by_index(group_mass[..., None], choice, torch.ones_like(top))
             else:
-                share = total.reciprocal_()
-                sums += weights.mT @ (points.load(v) * share)
-                group_mass += (share.mT @ weights)[:, :, 0]
+                weights *= total.reciprocal_()
+                sums += weights.mT @ points.load(v)
+                group_mass += weights.sum(2)
         tokens.by_head(pooled).copy_(sums * _inverse_divisor(group_mass, hard, eps)[..., None])
         tokens.by_head(mass).copy_(group_mass)
     return pooled, mass, lse, index

@@ -57,6 +57,11 @@ def channel_attention(
         formula = functools.partial(reference.channel_attention, scale=scale, unit_norm=unit_norm, dropout=dropout)
         return unbatched(join(by_cloud(formula, (q, bounds), (k, bounds), (v, bounds)), bounds), packing)
     moments = gram(q, k, 2 if unit_norm else 0, bounds, backend)
+    if unit_norm:  # one point's channels are just signs, and their gradient would be all rounding
+        if bounds is not None:
+            moments = torch.where((bounds.diff() > 1).view(-1, 1, 1, 1), moments, moments.detach())
+        elif q.shape[1] == 1:
+            moments = moments.detach() + 0 * moments
     affinity, squares = moments.split((dim, 2), dim=2) if unit_norm else (moments, None)
     return unbatched(mix(v, _mixing(affinity, squares, scale, dropout).mT, None, bounds, backend), packing)
 

@@ -81,7 +81,7 @@ def _position_gradients(scores: Scores, query_steps: Tensor, key_steps: Tensor) 
     # The bias is homogeneous in u and t, so the weight needs no pass of its own. An offset common to both cancels
     # between the two sums, and is taken out first so that it costs no digits.
     if t.numel():
-        origin = t[0, 0].detach()
+        origin = t.detach().mean((0, 1))
         u, t = u - origin, t - origin
     grad_weight = (query_steps * u).sum((0, 1)) - (key_steps * t).sum((0, 1))
     return query_steps * weight, key_steps * -weight, grad_weight

@@ -1,0 +1,256 @@
+"""The attention engine's backward pass. One kernel serves both sides: it holds a tile of one and streams the other.
+
+Forming the weights once for each side costs two more products than FlashAttention's atomic additions into the
+queries' gradient. In return the results repeat bit for bit.
+"""
+
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pointattn.kernels.clouds import Place, find_work
+from pointattn.kernels.merge import empty_partials, merge
+from pointattn.kernels.plan import plan_for
+from pointattn.kernels.products import add_product, inner_products, row_dots, scaled
+from pointattn.kernels.score_tile import (
+    LOG2E,
+    Side,
+    is_active,
+    load_terms,
+    load_weights,
+    mask_last_tile,
+    position_weights,
+    score_tile,
+    sides,
+)
+from pointattn.kernels.views import (
+    View,
+    load_along,
+    load_column,
+    load_tile,
+    row_pointers,
+    store_column,
+    store_tile,
+    view,
+    zero_tile,
+)
+from pointattn.scores import ScoreGradients, Scores, empty_statistic
+
+
+class Upstream(NamedTuple):
+    """A kernel argument. The scores' gradient is `weight * (grad_out.value * value_gain + value_shift - delta)`."""
+
+    out: Any  # given this, the queries' pass computes and writes `delta`
+    lse: Any
+    delta: Any
+    lse_rest: Any = None
+    grad_lse: Any = None
+    # One of each for every key, or neither.
+    value_gain: Any = None
+    value_shift: Any = None
+
+
+class SideGradients(NamedTuple):
+    """The gradients of one side, and of the values beside the keys. None where there is no such term."""
+
+    features: Any
+    v: Any
+    gain: Any
+    bias: Any
+    steps: Any  # in the kernel, the column of the first hidden unit
+
+
+def attend_backward(
+    scores: Scores,
+    v: Tensor,
+    nested: bool,
+    out: Tensor,
+    lse: Tensor,
+    lse_rest: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+) -> tuple[Tensor, ScoreGradients]:
+    # Only a key bias can make the log-sum-exp so much larger than the differences of scores that its rounding shows.
+    rest = None if scores.key_bias is None or nested else lse_rest
+    upstream = Upstream(*map(view, (out, lse, empty_statistic(scores.q), rest, grad_lse)))
+    queries, keys = score_gradients(scores, v, grad_out, upstream, nested, with_values=True)
+    return keys.v, ScoreGradients(
+        queries.features, keys.features, queries.gain, keys.gain, keys.bias, queries.steps, keys.steps
+    )
+
+
+def score_gradients(
+    scores: Scores, v: Tensor, grad_out: Tensor, upstream: Upstream, nested: bool, with_values: bool
+) -> tuple[SideGradients, SideGradients]:
+    """The queries' gradients and the keys'."""
+    query_side, key_side = sides(scores)
+    queries, keys = (query_side, view(grad_out)), (key_side, view(v))
+    shared = (upstream, *position_weights(scores), nested)
+    query_terms = scores.q, None, scores.query_gain, None, scores.u
+    key_terms = scores.k, v if with_values else None, scores.key_gain, scores.key_bias, scores.t
+    return (
+        _side_pass(scores, v, (*queries, *keys, *shared), False, query_terms),
+        _side_pass(scores, v, (*keys, *queries, *shared), True, key_terms),
+    )
+
+
+def _side_pass(
+    scores: Scores, v: Tensor, arguments: tuple[Any, ...], holds_keys: bool, terms: tuple[Any, ...]
+) -> SideGradients:
+    plan = plan_for("backward_keys" if holds_keys else "backward_queries", scores, v, holds_keys)
+    features, values, gain, bias, position = terms
+    batch, rows, heads, _ = features.shape
+    results = [None if x is None else x.new_empty(x.shape) for x in (features, values)]
+    targets = [x if x is None or plan.splits == 1 else empty_partials(x, plan.splits) for x in results]
+    by_part = batch, rows, plan.splits * heads
+    gain, bias = (None if term is None else term.new_empty(by_part) for term in (gain, bias))
+    steps = None if position is None else position.new_empty((*by_part, position.shape[2]))
+    first_step = None if steps is None else steps.select(3, 0)
+
+    plan.launch(_backward, *arguments, holds_keys, SideGradients(*map(view, (*targets, gain, bias, first_step))))
+    for result, target in zip(results, targets, strict=True):
+        if result is not None and target is not None and plan.splits > 1:
+            merge(target, result)
+    if bias is not None and plan.splits > 1:
+        bias = bias.unflatten(2, (plan.splits, heads)).sum(2)
+    return SideGradients(results[0], results[1], _sum_parts(gain), bias, _sum_parts(steps))
+
+
+def _sum_parts(parts: Tensor | None) -> Tensor | None:
+    if parts is None:
+        return None
+    return parts.squeeze(2) if parts.shape[2] == 1 else torch.sum(parts, 2)
+
+
+@triton.jit(do_not_specialize=["heads", "splits"])
+def _backward(
+    held: Side,
+    held_partner: View,  # grad_out beside the queries, and the values beside the keys
+    streamed: Side,
+    streamed_partner: View,
+    upstream: Upstream,
+    weight_pointer: tl.tensor,
+    HIDDEN: tl.constexpr,
+    NESTED: tl.constexpr,
+    HOLDS_KEYS: tl.constexpr,
+    grads: SideGradients,
+    scale: tl.tensor,
+    heads: tl.tensor,
+    splits: tl.tensor,
+    HELD: tl.constexpr,
+    STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    place, first, target, other, begin, end = find_work(held.clouds, streamed.clouds, heads, splits, HELD, STEP)
+    if first >= place.length:
+        return
+    features, partner = load_tile(held.features, place, first, HELD), load_tile(held_partner, place, first, HELD)
+    # The held side runs down the tile, so that the weights feed the next products straight from registers.
+    terms, unit_weights = load_terms(held, place, first, HIDDEN, HELD, 1), load_weights(weight_pointer, HIDDEN)
+    if HOLDS_KEYS:
+        value_map = _load_value_map(upstream, place, first, HELD, 1)
+    else:
+        normalizers = _load_normalizers(upstream, place, first, HELD, 1)
+        delta = _query_delta(upstream, partner, place, first, target.head == place.head)[:, None]
+
+    zeros = tl.full((HELD,), 0, tl.float32)
+    sums, value_sums, bias_sums = zero_tile(held.features, HELD), zero_tile(held_partner, HELD), zeros
+    steps = ()
+    for _ in tl.static_range(HIDDEN):
+        steps = steps + (zeros,)
+    for start in range(begin, end, STEP):
+        x, y = load_tile(streamed.features, other, start, STEP), load_tile(streamed_partner, other, start, STEP)
+        other_terms = load_terms(streamed, other, start, HIDDEN, HELD, STEP)
+        products, grad_weights = inner_products(features, x, PRECISION), inner_products(partner, y, PRECISION)
+        if HOLDS_KEYS:
+            query_terms, key_terms = other_terms, terms
+            normalizers = _load_normalizers(upstream, other, start, HELD, STEP)
+            delta = load_along(upstream.delta, other, start, HELD, STEP)
+        else:
+            query_terms, key_terms = terms, other_terms
+            value_map = _load_value_map(upstream, other, start, HELD, STEP)
+        scores = score_tile(products, query_terms, key_terms, unit_weights, scale)
+        if len(value_map) > 0:
+            grad_weights = grad_weights * value_map[0] + value_map[1]
+        grad_weights -= delta
+        if NESTED:
+            inner_weights = tl.exp2(tl.minimum(scores, 0.0))  # the padding's scores may be anything
+            scores, grad_weights = inner_weights * LOG2E, grad_weights * inner_weights
+        for part in tl.static_range(len(normalizers)):
+            scores -= normalizers[part]
+        weights = tl.exp2(mask_last_tile(scores, end - start))
+        grad_scores = weights * grad_weights
+
+        if grads.v is not None:
+            value_sums = add_product(value_sums, weights, y, PRECISION)
+        if grads.bias is not None:
+            bias_sums += tl.sum(grad_scores, 1)
+        if HIDDEN > 0:
+            steps = _add_steps(steps, grad_scores, query_terms.position, key_terms.position)
+        if len(other_terms.gain) > 0:
+            grad_scores *= other_terms.gain[0]
+        sums = add_product(sums, grad_scores, x, PRECISION)
+
+    sums = scaled(sums, scale)
+    if grads.gain is not None:
+        store_column(grads.gain, target, first, row_dots(sums, load_tile(held.features, place, first, HELD)))
+        sums = scaled(sums, terms.gain[0])
+    store_tile(grads.features, target, first, sums)
+    if grads.v is not None:
+        store_tile(grads.v, target, first, value_sums)
+    if grads.bias is not None:
+        store_column(grads.bias, target, first, bias_sums)
+    for unit in tl.static_range(HIDDEN):
+        pointers = row_pointers(grads.steps, target, first, HELD) + unit
+        tl.store(pointers, steps[unit], tl.arange(0, HELD) < place.length - first)
+
+
+@triton.jit
+def _load_normalizers(
+    upstream: Upstream, place: Place, first: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tuple:
+    """What to subtract from a query's scores."""
+    normalizers = (load_along(upstream.lse, place, first, ROWS, COLUMNS),)
+    if upstream.lse_rest is not None:
+        normalizers = normalizers + (load_along(upstream.lse_rest, place, first, ROWS, COLUMNS),)
+    return normalizers
+
+
+@triton.jit
+def _load_value_map(
+    upstream: Upstream, place: Place, first: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tuple:
+    value_map = ()
+    if upstream.value_gain is not None:
+        value_map = (
+            load_along(upstream.value_gain, place, first, ROWS, COLUMNS),
+            load_along(upstream.value_shift, place, first, ROWS, COLUMNS),
+        )
+    return value_map
+
+
+@triton.jit
+def _query_delta(
+    upstream: Upstream, grad_out: tl.tuple, place: Place, first: tl.tensor, is_first_split: tl.tensor
+) -> tl.tensor:
+    ROWS: tl.constexpr = grad_out[0].shape[0]
+    if upstream.out is None:
+        delta = load_column(upstream.delta, place, first, ROWS, 0.0)
+    else:
+        delta = row_dots(grad_out, load_tile(upstream.out, place, first, ROWS))
+        if upstream.grad_lse is not None:
+            delta -= load_column(upstream.grad_lse, place, first, ROWS, 0.0) * LOG2E
+        if is_first_split:
+            store_column(upstream.delta, place, first, delta)
+    return delta
+
+
+@triton.jit
+def _add_steps(steps: tl.tuple, grad_scores: tl.tensor, u: tl.tuple, t: tl.tuple) -> tl.tuple:
+    result = ()
+    for unit in tl.static_range(len(steps)):
+        result = result + (steps[unit] + tl.sum(grad_scores * is_active(u[unit], t[unit]), 1),)
+    return result

@@ -1,0 +1,167 @@
+"""The products of channel-wise attention, reading each feature once where it lies. See `pointattn.ops.channel`."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pointattn.kernels import device
+from pointattn.kernels.clouds import Clouds, Place, clouds_of, count_tiles, find_tile, place_of, reveal, split_range
+from pointattn.kernels.merge import count_splits
+from pointattn.kernels.products import narrow, precision, product
+from pointattn.kernels.tiles import tiles_for
+from pointattn.kernels.views import View, load_block, store_block, view
+from pointattn.scores import count_clouds
+
+
+class Matrices(NamedTuple):
+    """A kernel argument: (clouds, heads, rows, columns) in float32. Either of the last two axes may be adjacent."""
+
+    pointer: Any
+    cloud_stride: Any
+    head_stride: Any
+    row_stride: Any
+    column_stride: Any
+
+
+def gram(a: Tensor, b: Tensor, power: int, bounds: Tensor | None) -> Tensor:
+    batch, rows, heads, dim = a.shape
+    block, step, warps, stages = tiles_for("gram", a, dim)
+    clouds = count_clouds(a, bounds)
+    programs = clouds * heads * triton.cdiv(dim, block) ** 2
+    splits = count_splits(programs, clouds * dim, batch * rows, clouds, a.device)
+    partials = a.new_empty((splits, clouds, heads, dim + 2 * (power > 0), dim), dtype=torch.float32)
+    arguments = view(a), view(b), partials, clouds_of(a, bounds), heads, splits, power, block, step, precision(a.dtype)
+    device.launch(_gram, programs * splits, a.device, *arguments, num_warps=warps, num_stages=stages)
+    return partials[0] if splits == 1 else partials.sum(0)
+
+
+def mix(products: Sequence[tuple[Tensor, Tensor, Tensor | None, Tensor | None]], bounds: Tensor | None) -> list[Tensor]:
+    """For each (x, matrix, shift, shifted): `x @ matrix + shift * shifted`, where a missing `shifted` is 1."""
+    outputs = [x.new_empty(x.shape) for x, *_ in products]
+    like = outputs[0]
+    heads, dim = like.shape[2:]
+    rows, block, warps, stages = tiles_for("mix", like, dim)
+    jobs = tuple(
+        (view(x), view(out), _matrices(matrix), None if shift is None else _matrices(shift.unsqueeze(2)), view(shifted))
+        for (x, matrix, shift, shifted), out in zip(products, outputs, strict=True)
+    )
+    programs = count_tiles(like, bounds, rows) * heads * triton.cdiv(dim, block)
+    arguments = jobs, clouds_of(like, bounds), heads, rows, block, precision(like.dtype)
+    device.launch(_mix, programs, like.device, *arguments, num_warps=warps, num_stages=stages)
+    return outputs
+
+
+def _matrices(matrices: Tensor) -> Matrices:
+    return Matrices(matrices, *matrices.stride())
+
+
+@triton.jit(do_not_specialize=["heads", "splits"])
+def _gram(
+    a: View,
+    b: View,
+    partials: tl.tensor,
+    clouds: Clouds,
+    heads: tl.tensor,
+    splits: tl.tensor,
+    POWER: tl.constexpr,
+    BLOCK: tl.constexpr,
+    STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    DIM: tl.constexpr = a.width
+    BLOCKS: tl.constexpr = (DIM + BLOCK - 1) // BLOCK
+    block, matrix = tl.program_id(0) % (BLOCKS * BLOCKS), tl.program_id(0) // (BLOCKS * BLOCKS)
+    first_row, first_column, count = block // BLOCKS * BLOCK, block % BLOCKS * BLOCK, reveal(clouds.hidden_count)
+    place = place_of(clouds, matrix // heads % count, matrix % heads)
+    begin, end = split_range(place.length, matrix // heads // count, splits, STEP)
+    sums = tl.full((BLOCK, BLOCK), 0, tl.float32)
+    a_sums, b_sums = tl.full((STEP, BLOCK), 0, tl.float32), tl.full((STEP, BLOCK), 0, tl.float32)
+    for start in range(begin, end, STEP):
+        left = load_block(a, place, start, first_row, STEP, BLOCK)
+        right = load_block(b, place, start, first_column, STEP, BLOCK)
+        sums = product(tl.trans(left), right, sums, PRECISION)
+        if POWER > 0:
+            a_sums += _power(left, POWER)
+            b_sums += _power(right, POWER)
+
+    target = partials + matrix.to(tl.int64) * ((DIM + 2 if POWER > 0 else DIM) * DIM)
+    rows, columns = first_row + tl.arange(0, BLOCK), first_column + tl.arange(0, BLOCK)
+    tl.store(target + rows[:, None] * DIM + columns[None, :], sums, (rows < DIM)[:, None] & (columns < DIM)[None, :])
+    if POWER > 0:
+        if first_row == first_column:
+            tl.store(target + DIM * DIM + columns, tl.sum(a_sums, 0), columns < DIM)
+            tl.store(target + (DIM + 1) * DIM + columns, tl.sum(b_sums, 0), columns < DIM)
+
+
+@triton.jit
+def _power(x: tl.tensor, POWER: tl.constexpr) -> tl.tensor:
+    x = x.to(tl.float32)
+    return x * x if POWER == 2 else x
+
+
+@triton.jit(do_not_specialize=["heads"])
+def _mix(
+    jobs: tl.tuple, clouds: Clouds, heads: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr
+) -> None:
+    """The jobs of one program read the same rows, so only the first fetches them from memory."""
+    DIM: tl.constexpr = jobs[0][0].width
+    BLOCKS: tl.constexpr = (DIM + BLOCK - 1) // BLOCK
+    first_column, rest = tl.program_id(0) % BLOCKS * BLOCK, tl.program_id(0) // BLOCKS
+    place, first = find_tile(clouds, rest // heads, rest % heads, ROWS)
+    if first < place.length:
+        for job in tl.static_range(len(jobs)):
+            _mix_block(*jobs[job], place, first, first_column, ROWS, BLOCK, PRECISION)
+
+
+@triton.jit
+def _mix_block(
+    x: View,
+    out: View,
+    matrices: Matrices,
+    shifts: Matrices,
+    shifted: View,
+    place: Place,
+    first: tl.tensor,
+    first_column: tl.tensor,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    DEPTH: tl.constexpr = min(BLOCK, 128 * 8 // x.pointer.dtype.element_ty.primitive_bitwidth)
+    sums = tl.full((ROWS, BLOCK), 0, tl.float32)
+    for depth in range(0, x.width, DEPTH):
+        left = load_block(x, place, first, depth, ROWS, DEPTH)
+        right = _load_matrix(matrices, place, depth, first_column, x.width, DEPTH, BLOCK)
+        if left.dtype == tl.float16:
+            # Gradients of sums over a cloud lie outside float16's range, so each column is scaled into it.
+            peak = tl.maximum(tl.max(tl.abs(right), 0), 1e-30)[None, :]
+            sums += product(left, narrow(right * (1 / peak), left.dtype), None, PRECISION) * peak
+        else:
+            sums = product(left, narrow(right, left.dtype), sums, PRECISION)
+    if shifts is not None:
+        shift = _load_matrix(shifts, place, 0, first_column, x.width, 1, BLOCK)
+        if shifted is None:
+            sums += shift
+        else:
+            sums += shift * load_block(shifted, place, first, first_column, ROWS, BLOCK).to(tl.float32)
+    store_block(out, place, first, first_column, sums)
+
+
+@triton.jit
+def _load_matrix(
+    source: Matrices,
+    place: Place,
+    row: tl.tensor,
+    column: tl.tensor,
+    DIM: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tl.tensor:
+    rows, columns = row + tl.arange(0, ROWS)[:, None], column + tl.arange(0, COLUMNS)[None, :]
+    origin = source.pointer + place.cloud.to(tl.int64) * source.cloud_stride + place.head * source.head_stride
+    pointers = origin + rows * source.row_stride + columns * source.column_stride
+    return tl.load(pointers, (rows < DIM) & (columns < DIM), 0.0)

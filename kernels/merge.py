@@ -1,0 +1,95 @@
+"""Splitting a long stream of rows over several programs, and merging their partial results in a fixed order."""
+
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pointattn.kernels import device
+from pointattn.kernels.clouds import Clouds, Place, clouds_of, count_tiles, find_tile
+from pointattn.kernels.products import added, scaled
+from pointattn.kernels.score_tile import MASKED, inverse_or_zero, log_sum_exp, safe_shift
+from pointattn.kernels.views import View, load_column, load_tile, store_column, store_tile, view, zero_tile
+
+_PROGRAMS_PER_PROCESSOR = 4
+# A split streams at least this many rows, to repay its start, and this many times the rows that it holds, so that
+# the partial results stay smaller than the inputs.
+_MIN_SPAN, _MIN_ASPECT = 256, 2
+_ROWS = 8
+
+
+def count_splits(programs: int, held_rows: int, streamed_rows: int, clouds: int, on: torch.device) -> int:
+    """Into how many parts to cut each cloud's stream so that the card is full. Rows count over all clouds."""
+    if programs == 0:
+        return 1
+    wanted = _PROGRAMS_PER_PROCESSOR * device.card(on).processors // programs
+    # Rounded down to a power of two, so that nearby sizes agree on whether to split.
+    streamed_rows = 1 << streamed_rows.bit_length() >> 1
+    return max(1, min(wanted, streamed_rows // max(_MIN_SPAN * clouds, _MIN_ASPECT * held_rows)))
+
+
+def empty_partials(result: Tensor, splits: int) -> Tensor:
+    """float32 like (batch, rows, heads, ...), with splits x heads in place of heads."""
+    batch, rows, heads, *width = result.shape
+    return result.new_empty((batch, rows, splits * heads, *width), dtype=torch.float32)
+
+
+def merge(
+    partials: Tensor,
+    out: Tensor,
+    totals: Tensor | None = None,
+    tops: Tensor | None = None,
+    statistics: tuple[Tensor, ...] = (),
+    eps: float = 0.0,
+    least_divisor: float = 0.0,
+) -> None:
+    """Sums partial results into `out`.
+
+    With `totals` it divides by their sum, plus `eps` and at least `least_divisor`, and writes that sum to
+    `statistics`. With `tops` as well, the partials are pieces of a softmax and the statistics its `log_sum_exp`.
+    """
+    heads = out.shape[2]
+    arguments = view(partials), view(totals), view(tops), view(out), tuple(map(view, statistics))
+    sizes = clouds_of(out, None), heads, partials.shape[2] // heads
+    programs = count_tiles(out, None, _ROWS) * heads
+    device.launch(_merge, programs, out.device, *arguments, *sizes, eps, least_divisor, _ROWS, num_warps=2)
+
+
+@triton.jit(do_not_specialize=["heads", "splits"])
+def _merge(
+    partials: View,
+    totals: View,
+    tops: View,
+    out: View,
+    statistics: tl.tuple,
+    clouds: Clouds,
+    heads: tl.tensor,
+    splits: tl.tensor,
+    eps: tl.tensor,
+    least_divisor: tl.tensor,
+    ROWS: tl.constexpr,
+) -> None:
+    place, first = find_tile(clouds, tl.program_id(0) // heads, tl.program_id(0) % heads, ROWS)
+    sums, top, total = zero_tile(out, ROWS), tl.full((ROWS,), MASKED, tl.float32), tl.full((ROWS,), 0, tl.float32)
+    # Unrolling keeps several loads in flight.
+    for split in tl.range(splits, loop_unroll_factor=4):
+        part = Place(place.cloud, place.batch, place.start, place.length, split * heads + place.head)
+        tile, weight = load_tile(partials, part, first, ROWS), tl.full((ROWS,), 1, tl.float32)
+        if tops is not None:
+            part_top = load_column(tops, part, first, ROWS, 0.0)
+            new_top = tl.maximum(top, part_top)
+            decay, weight = tl.exp2(top - safe_shift(new_top)), tl.exp2(part_top - safe_shift(new_top))
+            sums, total, top = scaled(sums, decay[:, None]), total * decay, new_top
+        if totals is not None:
+            total += weight * load_column(totals, part, first, ROWS, 0.0)
+        sums = added(sums, scaled(tile, weight[:, None]))
+    if totals is not None:
+        sums = scaled(sums, inverse_or_zero(tl.maximum(total + eps, least_divisor))[:, None])
+        if tops is None:
+            store_column(statistics[0], place, first, total)
+        else:
+            lse, lse_rest = log_sum_exp(top, total)
+            store_column(statistics[0], place, first, lse)
+            store_column(statistics[1], place, first, lse_rest)
+    store_tile(out, place, first, sums)

@@ -1,0 +1,54 @@
+"""How one launch covers the scores: its tiles, its splits and its number of programs."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from pointattn.kernels import device
+from pointattn.kernels.clouds import count_tiles
+from pointattn.kernels.merge import count_splits
+from pointattn.kernels.products import precision
+from pointattn.kernels.tiles import MAX_ONE_TILE_WIDTH, Tiles, tiles_for
+from pointattn.scores import Scores, count_clouds
+
+
+class Plan(NamedTuple):
+    """Each program holds a tile of one side of the scores, and streams over one split of the other."""
+
+    scores: Scores
+    tiles: Tiles
+    programs: int
+    splits: int
+
+    def launch(self, kernel: Any, *arguments: Any) -> None:
+        """Launches a kernel whose parameters end in `scale, heads, splits, HELD, STEP, PRECISION`."""
+        q, (held, step, warps, stages) = self.scores.q, self.tiles
+        common = self.scores.scale, q.shape[2], self.splits, held, step, precision(q.dtype)
+        device.launch(kernel, self.programs, q.device, *arguments, *common, num_warps=warps, num_stages=stages)
+
+
+def plan_for(kernel: str, scores: Scores, v: Tensor, holds_keys: bool = False, may_split: bool = True) -> Plan:
+    return _plan(tiles_for(kernel, v, max(scores.q.shape[3], v.shape[3])), scores, holds_keys, may_split)
+
+
+def plan_one_tile(kernel: str, scores: Scores, v: Tensor) -> Plan | None:
+    """A plan that holds all keys of a cloud in one tile, if they fit."""
+    width, keys = max(scores.q.shape[3], v.shape[3]), scores.k.shape[1]
+    if (
+        scores.key_bounds is not None
+        or width > MAX_ONE_TILE_WIDTH
+        or keys > (tiles := tiles_for(kernel, v, width)).held
+    ):
+        return None
+    return _plan(tiles._replace(held=max(16, 1 << (keys - 1).bit_length())), scores, holds_keys=True, may_split=True)
+
+
+def _plan(tiles: Tiles, scores: Scores, holds_keys: bool, may_split: bool) -> Plan:
+    held, bounds, streamed = (scores.q, scores.query_bounds, scores.k)
+    if holds_keys:
+        held, bounds, streamed = (scores.k, scores.key_bounds, scores.q)
+    programs, splits = count_tiles(held, bounds, tiles.held) * held.shape[2], 1
+    if may_split:
+        held_rows, streamed_rows = held.shape[0] * held.shape[1], streamed.shape[0] * streamed.shape[1]
+        splits = count_splits(programs, held_rows, streamed_rows, count_clouds(held, bounds), held.device)
+    return Plan(scores, tiles, programs * splits, splits)

@@ -1,0 +1,215 @@
+"""Pooling's backward pass.
+
+With `gain = 1 / divisor` and `shift = grad_mass - gain * grad_pooled.pooled` for each token, the assignment's gradient
+is `gain * v.grad_pooled + shift`. That is the gradient of an attention from points to tokens whose values are
+`grad_pooled` and whose upstream gradient is v, so the engine's kernel serves for any number of tokens. When they fit
+one tile, a single pass over the points does it all.
+"""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pointattn.kernels.attention_backward import Upstream, score_gradients
+from pointattn.kernels.clouds import Place, find_work
+from pointattn.kernels.merge import empty_partials, merge
+from pointattn.kernels.plan import plan_for, plan_one_tile
+from pointattn.kernels.products import add_product, inner_products, narrow, row_dots, scaled
+from pointattn.kernels.score_tile import (
+    MASKED,
+    Side,
+    assignment_scores,
+    inverse_or_zero,
+    load_terms,
+    mask_last_tile,
+    sides,
+)
+from pointattn.kernels.views import (
+    View,
+    load_along,
+    load_column,
+    load_tile,
+    pick_rows,
+    picked_pointers,
+    store_column,
+    store_tile,
+    view,
+    zero_tile,
+)
+from pointattn.scores import Scores, empty_statistic
+
+
+class Saved(NamedTuple):
+    """A kernel argument: the forward pass's values and results, and their gradients. `choice` is None if soft."""
+
+    v: Any
+    pooled: Any
+    grad_pooled: Any
+    mass: Any
+    lse: Any
+    choice: Any
+    grad_mass: Any
+
+
+def pool_backward(
+    scores: Scores,
+    v: Tensor,
+    eps: float,
+    pooled: Tensor,
+    mass: Tensor,
+    lse: Tensor,
+    index: Tensor | None,
+    grad_pooled: Tensor,
+    grad_mass: Tensor | None,
+) -> list[Tensor]:
+    saved = Saved(*map(view, (v, pooled, grad_pooled, mass, lse, index, grad_mass)))
+    inputs, grad_v = (*sides(scores), saved), v.new_empty(v.shape)
+    plan = plan_one_tile("pool_backward_one_tile", scores, v)
+    if plan is None:
+        gain, shift, delta = (view(empty_statistic(side)) for side in (scores.k, scores.k, scores.q))
+        plan_for("pool", scores, v, holds_keys=True, may_split=False).launch(
+            _write_value_map, *inputs, eps, gain, shift
+        )
+        plan_for("forward", scores, v, may_split=False).launch(_spread, *inputs, gain, shift, view(grad_v), delta)
+        upstream = Upstream(None, saved.lse, delta, value_gain=gain, value_shift=shift)
+        points, tokens = score_gradients(scores, grad_pooled, v, upstream, nested=False, with_values=False)
+        return [x for x in (grad_v, points.features, tokens.features, tokens.bias) if x is not None]
+
+    grad_points, grad_tokens = scores.q.new_empty(scores.q.shape), scores.k.new_empty(scores.k.shape)
+    token_parts = empty_partials(grad_tokens, plan.splits)
+    bias_parts = None if scores.key_bias is None else empty_partials(scores.key_bias, plan.splits)
+    plan.launch(_backward_one_tile, *inputs, eps, *map(view, (grad_v, grad_points, token_parts, bias_parts)))
+    merge(token_parts, grad_tokens)
+    grad_bias = [] if bias_parts is None else [bias_parts.unflatten(2, (plan.splits, v.shape[2])).sum(2)]
+    return [grad_v, grad_points, grad_tokens, *grad_bias]
+
+
+@triton.jit
+def _gain(saved: Saved, mass: tl.tensor, eps: tl.tensor) -> tl.tensor:
+    return inverse_or_zero(mass + eps if saved.choice is None else tl.maximum(mass, 1.0))
+
+
+@triton.jit
+def _value_map(saved: Saved, place: Place, first: tl.tensor, eps: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    gain = _gain(saved, load_column(saved.mass, place, first, ROWS, 1.0), eps)
+    pooled, grad_pooled = load_tile(saved.pooled, place, first, ROWS), load_tile(saved.grad_pooled, place, first, ROWS)
+    shift = -gain * row_dots(pooled, grad_pooled)
+    if saved.grad_mass is not None:
+        shift += load_column(saved.grad_mass, place, first, ROWS, 0.0)
+    return gain, shift
+
+
+@triton.jit
+def _hard_grad_values(saved: Saved, place: Place, first: tl.tensor, token_place: Place, ROWS: tl.constexpr) -> tl.tuple:
+    index = load_column(saved.choice, place, first, ROWS, 0)
+    gain = _gain(saved, tl.load(picked_pointers(saved.mass, token_place, index)), 0.0)
+    return scaled(pick_rows(saved.grad_pooled, token_place, index), gain[:, None])
+
+
+@triton.jit(do_not_specialize=["heads", "splits"])
+def _write_value_map(
+    points: Side,
+    tokens: Side,
+    saved: Saved,
+    eps: tl.tensor,
+    gains: View,
+    shifts: View,
+    scale: tl.tensor,
+    heads: tl.tensor,
+    splits: tl.tensor,
+    HELD: tl.constexpr,
+    STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    place, first, _, _, _, _ = find_work(tokens.clouds, points.clouds, heads, splits, HELD, STEP)
+    gain, shift = _value_map(saved, place, first, eps, HELD)
+    store_column(gains, place, first, gain)
+    store_column(shifts, place, first, shift)
+
+
+@triton.jit(do_not_specialize=["heads", "splits"])
+def _spread(
+    points: Side,
+    tokens: Side,
+    saved: Saved,
+    gains: View,
+    shifts: View,
+    grad_values: View,
+    deltas: View,
+    scale: tl.tensor,
+    heads: tl.tensor,
+    splits: tl.tensor,
+    HELD: tl.constexpr,
+    STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    """The values' gradient, and each point's mean of the assignment's gradient."""
+    place, first, _, token_place, begin, end = find_work(points.clouds, tokens.clouds, heads, splits, HELD, STEP)
+    if first >= place.length:
+        return
+    k, lse = load_tile(points.features, place, first, HELD), load_column(saved.lse, place, first, HELD, -MASKED)
+    sums, delta = zero_tile(saved.v, HELD), tl.full((HELD,), 0, tl.float32)
+    for start in range(begin, end, STEP):
+        q, terms = (
+            load_tile(tokens.features, token_place, start, STEP),
+            load_terms(tokens, token_place, start, 0, HELD, STEP),
+        )
+        weights = tl.exp2(mask_last_tile(assignment_scores(k, q, terms, scale, PRECISION), end - start) - lse[:, None])
+        delta += tl.sum(weights * load_along(shifts, token_place, start, HELD, STEP), 1)
+        weights *= load_along(gains, token_place, start, HELD, STEP)
+        sums = add_product(sums, weights, load_tile(saved.grad_pooled, token_place, start, STEP), PRECISION)
+    store_column(deltas, place, first, delta + row_dots(sums, load_tile(saved.v, place, first, HELD)))
+    if saved.choice is None:
+        store_tile(grad_values, place, first, sums)
+    else:
+        store_tile(grad_values, place, first, _hard_grad_values(saved, place, first, token_place, HELD))
+
+
+@triton.jit(do_not_specialize=["heads", "splits"])
+def _backward_one_tile(
+    points: Side,
+    tokens: Side,
+    saved: Saved,
+    eps: tl.tensor,
+    grad_values: View,
+    grad_points: View,
+    token_parts: View,
+    bias_parts: View,
+    scale: tl.tensor,
+    heads: tl.tensor,
+    splits: tl.tensor,
+    HELD: tl.constexpr,
+    STEP: tl.constexpr,
+    PRECISION: tl.constexpr,
+) -> None:
+    place, first, target, point_place, begin, end = find_work(tokens.clouds, points.clouds, heads, splits, HELD, STEP)
+    if first >= place.length:
+        return
+    q, terms = load_tile(tokens.features, place, first, HELD), load_terms(tokens, place, first, 0, STEP, HELD)
+    grad_pooled = load_tile(saved.grad_pooled, place, first, HELD)
+    gain, shift = _value_map(saved, place, first, eps, HELD)
+    token_sums, bias_sums = zero_tile(tokens.features, HELD), tl.full((STEP, HELD), 0, tl.float32)
+    for start in range(begin, end, STEP):
+        k, v = load_tile(points.features, point_place, start, STEP), load_tile(saved.v, point_place, start, STEP)
+        lse = load_column(saved.lse, point_place, start, STEP, -MASKED)
+        weights = tl.exp2(mask_last_tile(assignment_scores(k, q, terms, scale, PRECISION), place.length) - lse[:, None])
+        shares = weights
+        if saved.choice is not None:
+            index = load_column(saved.choice, point_place, start, STEP, 0).to(tl.int32)
+            shares = tl.where(index[:, None] == tl.arange(0, HELD)[None, :], 1.0, 0.0)
+        grad_v = add_product(zero_tile(saved.v, STEP), shares * gain[None, :], grad_pooled, PRECISION)
+        store_tile(grad_values, point_place, start, grad_v)
+
+        grad_scores = weights * (inner_products(v, grad_pooled, PRECISION) * gain[None, :] + shift[None, :])
+        grad_scores -= weights * tl.sum(grad_scores, 1)[:, None]
+        if bias_parts is not None:
+            bias_sums += grad_scores
+        grad_products = narrow(grad_scores * scale, k[0].dtype)
+        grad_k = add_product(zero_tile(points.features, STEP), grad_products, q, PRECISION)
+        store_tile(grad_points, point_place, start, grad_k)
+        token_sums = add_product(token_sums, tl.trans(grad_products), k, PRECISION)
+    store_tile(token_parts, target, first, token_sums)
+    if bias_parts is not None:
+        store_column(bias_parts, target, first, tl.sum(bias_sums, 0))

@@ -1,0 +1,138 @@
+"""The scores of one tile of queries and keys, in base 2. Every attention and pooling kernel gets them here."""
+
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+
+from pointattn import scores as host
+from pointattn.kernels.clouds import Clouds, Place, clouds_of
+from pointattn.kernels.products import inner_products
+from pointattn.kernels.views import load_along, view
+
+LOG2E = tl.constexpr(host.LOG2E)
+MASKED = tl.constexpr(float("-inf"))
+# Differences of positions are scaled into [0, 1], where a GPU subtracts and clamps in a single instruction.
+_SHRINK = tl.constexpr(2.0**-50)
+
+
+class Side(NamedTuple):
+    """A kernel argument: the queries' or the keys' part of `Scores`."""
+
+    clouds: Clouds
+    features: Any
+    gain: Any
+    bias: Any
+    position: Any
+
+
+class Terms(NamedTuple):
+    """Inside a kernel: a tile's gain, bias and hidden units. Each is a tuple of columns, empty if there is none."""
+
+    gain: Any
+    bias: Any
+    position: Any
+
+
+def sides(scores: host.Scores) -> tuple[Side, Side]:
+    q, k, query_gain, key_gain, key_bias, u, t, _, query_bounds, key_bounds, _ = scores
+    return (
+        Side(clouds_of(q, query_bounds), view(q), view(query_gain), None, view(u)),
+        Side(clouds_of(k, key_bounds), view(k), view(key_gain), view(key_bias), view(t)),
+    )
+
+
+def position_weights(scores: host.Scores) -> tuple[Any, int]:
+    """The arguments of `load_weights`."""
+    return (None, 0) if scores.weight is None else (scores.weight.contiguous(), scores.weight.shape[0])
+
+
+@triton.jit
+def load_terms(
+    side: Side, place: Place, first: tl.tensor, HIDDEN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> Terms:
+    """A side's terms, laid out as by `load_along`."""
+    gain, bias, position = (), (), ()
+    if side.gain is not None:
+        gain = (load_along(side.gain, place, first, ROWS, COLUMNS),)
+    if side.bias is not None:
+        bias = (load_along(side.bias, place, first, ROWS, COLUMNS) * LOG2E,)
+    for unit in tl.static_range(HIDDEN):
+        at_unit = Place(place.cloud, place.batch, place.start, place.length, tl.full((), unit, tl.int32))
+        position = position + (load_along(side.position, at_unit, first, ROWS, COLUMNS),)
+    return Terms(gain, bias, position)
+
+
+@triton.jit
+def load_weights(pointer: tl.tensor, HIDDEN: tl.constexpr) -> tl.tuple:
+    weights = ()
+    for unit in tl.static_range(HIDDEN):
+        weights = weights + (tl.load(pointer + unit) * (LOG2E / _SHRINK),)
+    return weights
+
+
+@triton.jit
+def score_tile(products: tl.tensor, queries: Terms, keys: Terms, weights: tl.tuple, scale: tl.tensor) -> tl.tensor:
+    """From the products q.k, either way round."""
+    gain = tl.full((1, 1), LOG2E, tl.float32) * scale
+    if len(queries.gain) > 0:
+        gain = gain * queries.gain[0]
+    if len(keys.gain) > 0:
+        gain = gain * keys.gain[0]
+    if len(keys.bias) > 0:  # spelled out, so that every kernel rounds a huge bias alike
+        scores = tl.fma(products, tl.broadcast_to(gain, products.shape), tl.broadcast_to(keys.bias[0], products.shape))
+    else:
+        scores = products * gain
+    for unit in tl.static_range(len(weights)):
+        scores += weights[unit] * tl.clamp(queries.position[unit] * _SHRINK - keys.position[unit] * _SHRINK, 0.0, 1.0)
+    return scores
+
+
+@triton.jit
+def assignment_scores(
+    rows: tl.tuple, columns: tl.tuple, tokens: Terms, scale: tl.tensor, PRECISION: tl.constexpr
+) -> tl.tensor:
+    """The scores of points and supertokens, either way round. Only the tokens have a term, their bias."""
+    return score_tile(inner_products(rows, columns, PRECISION), Terms((), (), ()), tokens, (), scale)
+
+
+@triton.jit
+def is_active(u: tl.tensor, t: tl.tensor) -> tl.tensor:
+    """The slope of a hidden unit, 1 where u > t and otherwise 0."""
+    return tl.clamp(u * (1 / _SHRINK) - t * (1 / _SHRINK), 0.0, 1.0)
+
+
+@triton.jit
+def mask_last_tile(scores: tl.tensor, remaining: tl.tensor) -> tl.tensor:
+    """Masks the columns past the cloud's end. Whole tiles branch past it."""
+    if remaining < scores.shape[1]:
+        scores = tl.where(tl.arange(0, scores.shape[1])[None, :] < remaining, scores, MASKED)
+    return scores
+
+
+@triton.jit
+def safe_shift(top: tl.tensor) -> tl.tensor:
+    """A row's largest score, made safe to subtract when all its scores are masked."""
+    return tl.where(top == MASKED, 0.0, top)
+
+
+@triton.jit
+def softmax_step(scores: tl.tensor, top: tl.tensor, total: tl.tensor) -> tl.tuple:
+    """Takes in more columns. Returns their weights, the decay of the earlier ones, and the new top and total."""
+    new_top = tl.maximum(top, tl.max(scores, 1))
+    shift = safe_shift(new_top)
+    weights, decay = tl.exp2(scores - shift[:, None]), tl.exp2(top - shift)
+    return weights, decay, new_top, total * decay + tl.sum(weights, 1)
+
+
+@triton.jit
+def log_sum_exp(top: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """Each row's log-sum-exp, and what rounding took from it. Both are 0 for a row without a key."""
+    shift, log_total = safe_shift(top), tl.log2(tl.where(total == 0, 1.0, total))
+    lse = shift + log_total
+    return lse, shift - lse + log_total
+
+
+@triton.jit
+def inverse_or_zero(divisor: tl.tensor) -> tl.tensor:
+    return tl.where(divisor == 0, 0.0, 1 / divisor)

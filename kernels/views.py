@@ -1,0 +1,180 @@
+"""Tensors of any strides as kernel arguments, and tiles of their rows.
+
+A tile of features is a tuple of one or two blocks whose widths are powers of two, so that a head 40 wide costs 32 + 16
+columns and not 64.
+"""
+
+import functools
+import math
+from typing import Any, NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from pointattn.kernels.clouds import Place, hide, reveal
+from pointattn.kernels.products import narrow
+
+# Offsets are 64-bit up to a tile's first row, and 32-bit within it.
+_MAX_ROW_STRIDE = 1 << 22
+
+
+class View(NamedTuple):
+    """A kernel argument: features, (batch, rows, heads, width). The strides are hidden.
+
+    In a tuple that may hold None, views go first: Triton 3.6 loses the constants of a nested tuple that follows None.
+    """
+
+    pointer: Any
+    batch_stride: Any
+    row_stride: Any
+    head_stride: Any
+    width: Any  # constexpr
+    unit: Any  # constexpr: the strides count in this many elements, which lets loads be that wide
+
+
+class Column(NamedTuple):
+    """A kernel argument: one number for each row, (batch, rows) or (batch, rows, heads). The strides are hidden."""
+
+    pointer: Any
+    batch_stride: Any
+    row_stride: Any
+    head_stride: Any
+
+
+def view(tensor: Tensor | None) -> View | Column | None:
+    """The tensor as it lies, unless its channels are not adjacent: wide loads then repay one copy."""
+    if tensor is None:
+        return None
+    strides = tensor.stride()
+    width = tensor.shape[3] if len(strides) == 4 else 0
+    if strides[1] >= _MAX_ROW_STRIDE or (width > 1 and strides[3] != 1):
+        tensor = tensor.new_empty(tensor.shape).copy_(tensor)
+        strides = tensor.stride()
+    return tuple.__new__(View if width else Column, (tensor, *_layout(strides, width)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _layout(strides: tuple[int, ...], width: int) -> tuple[Any, ...]:
+    strides = (*strides, 0)[:3]
+    if not width:
+        return tuple(map(hide, strides))
+    unit = math.gcd(8, width, *strides)
+    return (*(hide(stride // unit) for stride in strides), _constant(width), _constant(unit))
+
+
+_constant = functools.cache(tl.constexpr)
+
+
+@triton.constexpr_function
+def block_width(width: int, block: int) -> int:
+    """The columns in block 0 or 1 of a tile. The second block may have none."""
+    whole = max(16, 1 << (width - 1).bit_length())
+    rest = max(16, 1 << (width - whole // 2 - 1).bit_length()) if width > 32 else whole
+    return ((whole // 2, rest) if rest < whole // 2 else (whole, 0))[block]
+
+
+@triton.jit
+def picked_pointers(source: View, place: Place, rows: tl.tensor) -> tl.tensor:
+    """Where one row of a cloud starts, or several, in a view or a column."""
+    origin = place.batch * reveal(source.batch_stride) + place.head.to(tl.int64) * reveal(source.head_stride)
+    return source.pointer + _elements(source, origin + (place.start + rows) * reveal(source.row_stride))
+
+
+@triton.jit
+def row_pointers(source: View, place: Place, first: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    return picked_pointers(source, place, first) + _elements(source, tl.arange(0, ROWS) * reveal(source.row_stride))
+
+
+@triton.jit
+def _elements(source: View, units: tl.tensor) -> tl.tensor:
+    if len(source) > 4:  # a view
+        units *= source.unit
+    return units
+
+
+@triton.jit
+def load_column(source: Column, place: Place, first: tl.tensor, ROWS: tl.constexpr, padding: tl.tensor) -> tl.tensor:
+    """One number for each row."""
+    return tl.load(row_pointers(source, place, first, ROWS), tl.arange(0, ROWS) < place.length - first, padding)
+
+
+@triton.jit
+def load_along(source: Column, place: Place, first: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+    """One number for each row of a ROWS x 1 tile, or for each column of a wider one. The padding is 0."""
+    if COLUMNS == 1:
+        return load_column(source, place, first, ROWS, 0)[:, None]
+    else:
+        # Given fewer elements than threads, Triton 3.6 has every thread fetch all the columns that it touches.
+        COPIES: tl.constexpr = min(ROWS, max(1, max(128, 2 * ROWS) // COLUMNS))
+        pointers = tl.broadcast_to(row_pointers(source, place, first, COLUMNS)[None, :], (COPIES, COLUMNS))
+        copies = tl.load(pointers, tl.arange(0, COLUMNS)[None, :] < place.length - first, 0)
+        return tl.reshape(tl.broadcast_to(copies[None], (ROWS // COPIES, COPIES, COLUMNS)), (ROWS, COLUMNS))
+
+
+@triton.jit
+def store_column(target: Column, place: Place, first: tl.tensor, values: tl.tensor) -> None:
+    ROWS: tl.constexpr = values.shape[0]
+    tl.store(row_pointers(target, place, first, ROWS), values, tl.arange(0, ROWS) < place.length - first)
+
+
+@triton.jit
+def _block(
+    source: View, place: Place, first: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    columns = column + tl.arange(0, COLUMNS)[None, :]
+    mask = tl.arange(0, ROWS)[:, None] < place.length - first
+    if source.width % COLUMNS != 0:
+        mask = mask & (columns < source.width)
+    return row_pointers(source, place, first, ROWS)[:, None] + columns, mask
+
+
+@triton.jit
+def load_block(
+    source: View, place: Place, first: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
+    """ROWS x COLUMNS features, with zeros past the cloud's end and the head's width."""
+    pointers, mask = _block(source, place, first, column, ROWS, COLUMNS)
+    return tl.load(pointers, mask, 0.0)
+
+
+@triton.jit
+def store_block(target: View, place: Place, first: tl.tensor, column: tl.tensor, block: tl.tensor) -> None:
+    pointers, mask = _block(target, place, first, column, block.shape[0], block.shape[1])
+    tl.store(pointers, narrow(block, target.pointer.dtype.element_ty), mask)
+
+
+@triton.jit
+def load_tile(source: View, place: Place, first: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    WIDE: tl.constexpr = block_width(source.width, 0)
+    REST: tl.constexpr = block_width(source.width, 1)
+    tile = (load_block(source, place, first, 0, ROWS, WIDE),)
+    if REST > 0:
+        tile = tile + (load_block(source, place, first, WIDE, ROWS, REST),)
+    return tile
+
+
+@triton.jit
+def pick_rows(source: View, place: Place, rows: tl.tensor) -> tl.tuple:
+    """A tile of the rows at some indices, all of which lie in the cloud."""
+    tile, like = (), zero_tile(source, rows.shape[0])
+    for block in tl.static_range(len(like)):
+        columns = block * like[0].shape[1] + tl.arange(0, like[block].shape[1])[None, :]
+        tile = tile + (tl.load(picked_pointers(source, place, rows)[:, None] + columns, columns < source.width, 0.0),)
+    return tile
+
+
+@triton.jit
+def store_tile(target: View, place: Place, first: tl.tensor, tile: tl.tuple) -> None:
+    for block in tl.static_range(len(tile)):
+        store_block(target, place, first, block * tile[0].shape[1], tile[block])
+
+
+@triton.jit
+def zero_tile(like: View, ROWS: tl.constexpr) -> tl.tuple:
+    WIDE: tl.constexpr = block_width(like.width, 0)
+    REST: tl.constexpr = block_width(like.width, 1)
+    tile = (tl.full((ROWS, WIDE), 0, tl.float32),)
+    if REST > 0:
+        tile = tile + (tl.full((ROWS, REST), 0, tl.float32),)
+    return tile
