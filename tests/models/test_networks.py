@@ -175,14 +175,28 @@ def test_runs_in_the_dtype_of_its_weights(variant, dtype):
     torch.testing.assert_close(logits.float(), expected, atol=0.05 if dtype == torch.bfloat16 else 1e-5, rtol=0)
 
 
-@every_architecture
-def test_compiles_as_one_graph(variant):
+@pytest.mark.parametrize(
+    ("variant", "options"),
+    [
+        ("3dgtn", {"stem_levels": 0, "multi_scale": False, "task": "classification"}),
+        ("dtaformer", {"stem_levels": 0, "tokens": (24,)}),
+        ("3dlst", {"tokens": (8,)}),
+        ("scaa", {"num_categories": 4}),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_compiles_as_one_graph_for_any_size(variant, options):
     torch.compiler.reset()
-    net = tiny(variant, "part_segmentation")
-    arguments = inputs(net)
-    expected = step(net, *arguments)
-    net.compile(fullgraph=True, backend="aot_eager")
-    torch.testing.assert_close(step(net, *arguments), expected, atol=1e-4, rtol=1e-3)
+    net = tiny(variant, **options)
+    compiled = torch.compile(net, fullgraph=True, backend="eager")
+    for points, stance in [(80, "default"), (131, "fail_on_recompile")]:
+        arguments = inputs(net, points=points)
+        for argument in arguments[:2]:
+            torch._dynamo.maybe_mark_dynamic(argument, 1)
+        with torch.compiler.set_stance(stance):
+            logits, gradients = step(compiled, *arguments)
+        expected, expected_gradients = step(net, *arguments)
+        torch.testing.assert_close([logits, *gradients.values()], [expected, *expected_gradients.values()])
 
 
 @every_variant

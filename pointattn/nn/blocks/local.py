@@ -75,8 +75,9 @@ class EdgeConvolution(nn.Module):
         neighbors = torch.where(neighbors < 0, neighbors[..., :1], neighbors)
         if torch.compiler.is_compiling():  # a traced loop would recompile for every N
             return checkpoint(self._pool_edges, source, target, neighbors, dtype, use_reentrant=False)
-        per_centre = neighbors[..., :1, :].numel() * source.shape[-1]
-        step = max(1, (_CPU_CHUNK if source.is_cpu else _GPU_CHUNK) // max(1, per_centre))
+        # Each chunk makes a gradient as large as the source, so smaller chunks than that would cost quadratic time.
+        elements = max(_CPU_CHUNK if source.is_cpu else _GPU_CHUNK, 2 * source.numel())
+        step = max(1, elements // max(1, neighbors[..., :1, :].numel() * source.shape[-1]))
         chunks = [
             checkpoint(self._pool_edges, source, *chunk, dtype, use_reentrant=False, preserve_rng_state=False)
             for chunk in zip(target.split(step, dim=-2), neighbors.split(step, dim=-2), strict=True)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from pointattn.checks import check_clouds, check_shape
-from pointattn.nn.blocks.layers import LinearNormReLU, check_positive
+from pointattn.nn.blocks.layers import LinearNormReLU, check_positive, take_points
 from pointattn.scores import sum_dtype
 
 
@@ -54,7 +54,7 @@ class PatchAttention(nn.Module):
     def _cut(self, xyz: Tensor) -> Tensor:
         points = xyz.shape[1]
         longest = (xyz.amax(dim=1) - xyz.amin(dim=1)).argmax(dim=-1)
-        order = xyz.take_along_dim(longest[:, None, None], dim=-1).squeeze(-1).argsort(stable=True)
+        order = take_points(xyz.mT, longest[:, None]).squeeze(1).argsort(stable=True)
         by_rank = torch.arange(points, device=xyz.device) * self.patches // points
         return torch.empty_like(order).scatter_(1, order, by_rank.expand_as(order))
 
