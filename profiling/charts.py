@@ -1,6 +1,7 @@
 """Results as PNG charts."""
 
 import re
+import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,17 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from pointattn.files import atomic_path
-from pointattn.profiling.results import MET, MISSED, OK, OUT_OF_MEMORY, Measurement, Results, best_rival
+from pointattn.profiling.results import (
+    FAILED,
+    MET,
+    MISSED,
+    OK,
+    OUT_OF_MEMORY,
+    TIMED_OUT,
+    Measurement,
+    Results,
+    best_rival,
+)
 from pointattn.profiling.tables import title_of
 from pointattn.profiling.trial import FORWARD, OURS, STEP, Case, is_ours
 
@@ -41,8 +52,8 @@ def draw(results: Results, folder: Path) -> list[Path]:
     paths = []
     with matplotlib.rc_context(_STYLE):
         for name, figure in _figures(results):
-            caption = f"{results.provenance}\nCoordinates: {results.cloud}. {results.date}"
-            figure.supxlabel(caption, fontsize=8, color=_GREY, wrap=True)
+            lines = results.provenance, f"Coordinates: {results.cloud}. {results.date}"
+            figure.supxlabel("\n".join(textwrap.fill(line, 160) for line in lines), fontsize=8, color=_GREY)
             paths.append(folder / f"{re.sub(r'[^A-Za-z0-9-]+', '-', name)}.png")
             with atomic_path(paths[-1]) as partial:
                 figure.savefig(partial, dpi=130)
@@ -71,6 +82,7 @@ def _sweep(series: Case, measurements: list[Measurement]) -> Figure:
     styles = _styles([each.contender for each in measurements])
     sizes = sorted({each.case.points for each in measurements})
     ticks = sizes[:: 1 + len(sizes) // 8]
+    stops = dict.fromkeys(each.status for each in measurements if each.status != OK)
     rows = figure.subplots(len(modes), 2, squeeze=False, sharex=True)
     for mode, (time_axes, memory_axes) in zip(modes, rows, strict=True):
         for place, (contender, style) in enumerate(styles.items()):
@@ -81,13 +93,17 @@ def _sweep(series: Case, measurements: list[Measurement]) -> Figure:
             axes.set_xticks(ticks, [f"{size:,}" for size in ticks])
             axes.set_xlim(sizes[0] / 1.2, sizes[-1] * 1.2)
             axes.xaxis.set_minor_locator(NullLocator())
+            if not any(line.get_transform() is axes.transData for line in axes.lines):
+                axes.set_ylim(1, 10)
+            elif stops:  # room for their marks
+                bottom, top = axes.get_ylim()
+                axes.set_ylim(bottom, top * (top / bottom) ** 0.1)
             _plain_log_ticks(axes.yaxis, "")
             axes.grid()
     for axes in rows[-1]:
         axes.set_xlabel("N, points in a cloud")
     handles = [Line2D([], [], label=contender, **style) for contender, style in styles.items()]
-    for status in dict.fromkeys(each.status for each in measurements if each.status != OK):
-        handles.append(Line2D([], [], label=status, color="black", **_stop_style(status)))
+    handles += [Line2D([], [], label=status, color="black", **_stop_style(status)) for status in stops]
     figure.legend(handles=handles, loc="outside right center")
     return figure
 
@@ -104,7 +120,7 @@ def _plot_line(time_axes: Axes, memory_axes: Axes, line: list[Measurement], styl
         for each in line:
             if each.status != OK:
                 options = {"color": style["color"], "transform": axes.get_xaxis_transform(), "clip_on": False}
-                axes.plot(each.case.points * 1.05 ** (place - 2), 0.98, **options, **_stop_style(each.status))
+                axes.plot(each.case.points * 1.04 ** (place - 1), 0.97, **options, **_stop_style(each.status))
 
 
 def _overview(results: Results) -> Figure | None:
@@ -199,7 +215,11 @@ def _styles(contenders: list[str]) -> dict[str, dict[str, Any]]:
 
 
 def _stop_style(status: str) -> dict[str, Any]:
-    return {"marker": "X" if status == OUT_OF_MEMORY else "v", "markersize": 8, "linestyle": ""}
+    return {
+        "marker": {OUT_OF_MEMORY: "X", TIMED_OUT: "^", FAILED: "v"}.get(status, "_"),
+        "markersize": 8,
+        "linestyle": "",
+    }
 
 
 def _sizes(case: Case) -> str:

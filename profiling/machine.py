@@ -56,6 +56,15 @@ def available_bytes() -> int:
     return min(limits)
 
 
+def resident_bytes() -> int:
+    """The main memory that this process holds; on macOS, the most that it has held."""
+    if pages := _find("/proc/self/statm", r"\d+ (\d+)"):
+        return int(pages) * os.sysconf("SC_PAGE_SIZE")
+    import resource  # Windows has none
+
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
 def _find(path: str, pattern: str) -> str | None:
     try:
         match = re.search(pattern, Path(path).read_text())

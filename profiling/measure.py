@@ -25,7 +25,7 @@ _EXACT_PAIRS = {"cpu": 2**24, "cuda": 2**29}
 def warm_up(trial: Trial, site: Site) -> Fields:
     """Compile whatever the trial needs."""
     with prepared(trial, site) as call:
-        yield {"first_call_ms": 1e3 * meters.seconds(call, site.device)}
+        yield {"first_call_ms": _first_call_ms(call, site.device)}
 
 
 def measure(trial: Trial, site: Site) -> Fields:
@@ -33,7 +33,7 @@ def measure(trial: Trial, site: Site) -> Fields:
     workload = WORKLOADS[trial.case.workload]
     contender = workload.contenders[trial.contender]
     with prepared(trial, site) as call:
-        first_call_ms = 1e3 * meters.seconds(call, site.device)
+        first_call_ms = _first_call_ms(call, site.device)
         timing = meters.timing(call, site.device)
         yield {"first_call_ms": first_call_ms, **timing._asdict()}
 
@@ -73,14 +73,19 @@ def start_cold(trial: Trial, site: Site) -> Fields:
 
 def ceilings(dtypes: Sequence[str], site: Site) -> Fields:
     """What the device reaches in a large copy (bytes read plus written) and in a large matrix product."""
+
+    def milliseconds(function: meters.Function) -> float:
+        function()
+        return meters.timing(function, site.device).median_ms
+
     elements, side = (2**27, 8192) if site.device.type == "cuda" else (2**24, 1024)
     source = torch.rand(elements, device=site.device)
     copy = functools.partial(torch.empty_like(source).copy_, source)
-    yield {"copy GB/s": 2 * source.nbytes / meters.timing(copy, site.device).median_ms / 1e6}
+    yield {"copy GB/s": 2 * source.nbytes / milliseconds(copy) / 1e6}
     for dtype in dtypes:
         left, right = torch.randn(2, side, side, device=site.device, dtype=DTYPES[dtype])
         product = functools.partial(torch.mm, left, right)
-        yield {f"{dtype} TFLOP/s": 2 * side**3 / meters.timing(product, site.device).median_ms / 1e9}
+        yield {f"{dtype} TFLOP/s": 2 * side**3 / milliseconds(product) / 1e9}
 
 
 def error_of(results: Sequence[Tensor], trial: Trial, site: Site) -> float:
@@ -94,6 +99,13 @@ def error_of(results: Sequence[Tensor], trial: Trial, site: Site) -> float:
         for got, want in zip(results, exact(replace(trial, contender=EAGER), site), strict=False)
     ]
     return torch.stack(errors).max().item()
+
+
+def _first_call_ms(call: meters.Function, device: torch.device) -> float:
+    # What PyTorch loads for any first product and backward pass is no contender's doing.
+    matrix = torch.ones(2, 2, device=device, requires_grad=True)
+    torch.autograd.grad(matrix @ matrix, matrix, matrix)
+    return 1e3 * meters.seconds(call, device)
 
 
 def _exact(trial: Trial, site: Site) -> Sequence[Tensor]:

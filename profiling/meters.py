@@ -10,13 +10,13 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch.autograd import DeviceType
-from torch.profiler import ProfilerActivity, profile
+from torch.autograd.profiler import profile  # torch.profiler's wrapper spends seconds importing the compiler
 
 Function = Callable[[], Any]
 
 _BLOCK_SECONDS = 0.005  # long enough to hide the wait for the device at its end
 _WARM_UP_SECONDS = 0.02
-_TIMING_SECONDS = 0.08
+_TIMING_SECONDS = 0.05
 _FEWEST_BLOCKS = 3
 
 
@@ -40,12 +40,15 @@ def seconds(function: Function, device: torch.device, calls: int = 1) -> float:
 
 
 def timing(function: Function, device: torch.device) -> Timing:
-    """Time blocks of calls as a training loop makes them, so that Python counts whenever the device waits for it."""
+    """Time blocks of calls as a training loop makes them, so that Python counts whenever the device waits for it.
+
+    The function should have been called once already.
+    """
     warm_up = [seconds(function, device)]
     while sum(warm_up) < _WARM_UP_SECONDS:
         warm_up.append(seconds(function, device))
     calls = math.ceil(_BLOCK_SECONDS / min(warm_up))
-    blocks: list[float] = []
+    blocks = warm_up if len(warm_up) == 1 else []  # for so slow a function the first call was warm-up enough
     while len(blocks) < _FEWEST_BLOCKS or sum(blocks) < _TIMING_SECONDS:
         blocks.append(seconds(function, device, calls))
     median, low, high = np.quantile(np.array(blocks) * 1e3 / calls, [0.5, 0.25, 0.75]).tolist()
@@ -59,28 +62,28 @@ def peak_bytes(function: Function, device: torch.device) -> int:
         before = torch.cuda.memory_allocated(device)
         function()
         return torch.cuda.max_memory_allocated(device) - before
-    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as trace:
+    with profile(profile_memory=True) as trace:
         tracemalloc.start()  # NumPy's arrays bypass PyTorch's allocator
         try:
             function()
             outside_torch = tracemalloc.get_traced_memory()[1]
         finally:
             tracemalloc.stop()
-    events = [event for event in trace.profiler.kineto_results.events() if event.name() == "[memory]"]  # type: ignore
+    events = [event for event in trace.kineto_results.events() if event.name() == "[memory]"]  # type: ignore[union-attr]
     events.sort(key=lambda event: event.start_ns())
     return max(itertools.accumulate((event.nbytes() for event in events), initial=0)) + outside_torch
 
 
 def launches(function: Function, device: torch.device) -> int:
-    """The kernels, copies and fills that one call puts on a GPU; on a CPU, the operators that it calls."""
+    """The kernels, copies and fills that one call puts on a GPU; on a CPU, all operators that it calls."""
     on_gpu = device.type == "cuda"
     _wait(device)
-    with profile(activities=[ProfilerActivity.CUDA if on_gpu else ProfilerActivity.CPU]) as trace:
+    with profile(use_device="cuda" if on_gpu else None, use_cpu=not on_gpu, use_kineto=True) as trace:
         function()
         _wait(device)
     kind = DeviceType.CUDA if on_gpu else DeviceType.CPU
-    events = trace.events() or []
-    return sum(event.device_type == kind and not (event.is_user_annotation or event.cpu_parent) for event in events)
+    events = trace.kineto_results.events()  # type: ignore[union-attr]
+    return sum(event.device_type() == kind and not event.is_user_annotation() for event in events)
 
 
 def _wait(device: torch.device) -> None:

@@ -1,6 +1,8 @@
 """A whole run, and the files that it leaves."""
 
+import shlex
 import signal
+import sys
 import tempfile
 import threading
 from collections.abc import Iterator, Sequence
@@ -12,7 +14,7 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from pointattn.files import atomic_path
+from pointattn.files import atomic_path, make_writable_folder
 from pointattn.profiling import charts, clouds, machine, tables
 from pointattn.profiling.results import Results, write_csv, write_json
 from pointattn.profiling.runner import Limits, Runner
@@ -20,9 +22,13 @@ from pointattn.profiling.trial import Site, Trial
 
 
 def collect(
-    trials: Sequence[Trial], device: torch.device, limits: Limits, cloud: Path | None, command: str, console: Console
+    trials: Sequence[Trial], device: torch.device, limits: Limits, cloud: Path | None, out: Path, console: Console
 ) -> Results:
-    """Run the trials under a progress bar. After Ctrl-C, the results hold what was measured until then."""
+    """Run the trials under a progress bar. After Ctrl-C, the results hold what was measured until then.
+
+    The cloud is read and the folder `out` is tried first, so that neither fails after the work.
+    """
+    command = shlex.join(["pointattn", *sys.argv[1:]])
     source = cloud.name if cloud else "generated terrain"
     results = Results(command, f"{datetime.now():%Y-%m-%d %H:%M}", machine.describe(device), source)
     with tempfile.TemporaryDirectory() as scratch:
@@ -33,6 +39,7 @@ def collect(
             # A packed case's longest cloud has up to one and a half times its mean.
             largest = max(trial.case.points * (3 if trial.case.packed else 2) // 2 for trial in trials)
             clouds.store_cloud(read_cloud(cloud).xyz, largest, site.cloud)
+        make_writable_folder(out)
         console.print(f"Running {len(trials)} trials. {results.provenance}.", markup=False, soft_wrap=True)
         columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")
         try:

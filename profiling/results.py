@@ -146,7 +146,9 @@ def read_json(path: Path) -> Results:
         ]
         results.verdicts = [_build(Verdict, each) for each in content["verdicts"]]
         results.ceilings = {name: float(value) for name, value in results.ceilings.items()}
-        _ = results.provenance
+        if any(each.case.points == 0 for each in results.measurements):
+            raise ValueError("points cannot be 0")
+        _ = results.provenance  # it needs the device and the hardware
     except (KeyError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise ValueError(f"{path} is damaged: {cause}") from error

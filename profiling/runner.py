@@ -47,7 +47,8 @@ class Limits:
             room = min(available, torch.cuda.get_device_properties(device).total_memory)
             jobs = min(machine.cores() - 2, room // _BYTES_PER_JOB)
         jobs = max(jobs or 1, 1)
-        return cls(jobs, available * 3 // 4 // jobs)
+        # On a GPU the tensors are elsewhere, so the cap need only catch one runaway worker.
+        return cls(jobs, available * 3 // 4 // (1 if device.type == "cuda" else jobs))
 
 
 class Runner:

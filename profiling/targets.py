@@ -143,8 +143,8 @@ def _claims(batch: int, dtype: str) -> Iterator[Target]:
 
 def _fallback() -> Iterator[Target]:
     for name in DEFAULT_WORKLOADS:
-        for points in (2048, 4096) if WORKLOADS[name].quadratic else (2048, 16_384, 131_072):
-            yield _target("Fallback", _sized(name, 1, 2, 128, points, 32, FP32), LEVEL, [EAGER])
+        for points in (2048, 4096) if WORKLOADS[name].quadratic else (2048, 16_384, 65_536):
+            yield _target("Fallback", _sized(name, 1, 1, 128, points, 32, FP32), LEVEL, [EAGER])
 
 
 def _within_ms(bound: float) -> Goal:

@@ -15,6 +15,7 @@ from typing import Any
 
 import torch
 
+from pointattn.profiling import machine
 from pointattn.profiling.results import FAILED, OUT_OF_MEMORY, TIMED_OUT
 
 Job = Callable[..., Iterator[dict[str, Any]]]
@@ -50,6 +51,8 @@ class Worker:
         fields: dict[str, Any] = {}
         try:
             self.start()
+            if not self.running:
+                return self._stop()
             self._connection.send((job, arguments))
             while self._connection.poll(max(deadline - time.monotonic(), 0)):
                 if (update := self._connection.recv()) is None:
@@ -128,9 +131,6 @@ def _describe(error: Exception) -> dict[str, str]:
 
 def _watch(memory_bytes: int, parent: int) -> None:
     """Operating systems grant more memory than they have, so no allocation fails in time."""
-    import resource  # Windows has none
-
-    unit = 1 if sys.platform == "darwin" else 1024
-    while os.getppid() == parent and resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit < memory_bytes:
+    while os.getppid() == parent and machine.resident_bytes() < memory_bytes:
         time.sleep(_WATCH_SECONDS)
     os._exit(_OVER_MEMORY_STATUS)

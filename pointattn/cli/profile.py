@@ -2,8 +2,6 @@
 
 import math
 import os
-import shlex
-import sys
 from dataclasses import replace
 from datetime import datetime
 from pathlib import Path
@@ -12,7 +10,6 @@ from typing import Annotated, Any
 import typer
 
 from pointattn.cli.console import console
-from pointattn.files import make_writable_folder
 
 DEFAULT_FOLDER = Path("pointattn-profile")
 TARGET_MINUTES = 8
@@ -85,6 +82,8 @@ def profile(
 
     if os.name != "posix":
         raise RuntimeError("pointattn profile needs Linux or macOS; on Windows, run it in WSL")
+    if math.isnan((minutes or 0) + (memory or 0)):
+        raise ValueError("--minutes and --memory must be numbers; got nan")
     place = machine.choose_device(device)
     if unknown := [name for name in _split(model) if name not in NETWORKS]:
         raise ValueError(f"there is no model {unknown[0]!r}; choose from {', '.join(NETWORKS)}")
@@ -106,10 +105,9 @@ def profile(
     if memory:
         limits = replace(limits, memory_bytes=int(memory * 1e9))
 
-    make_writable_folder(out or DEFAULT_FOLDER)
     folder = out or DEFAULT_FOLDER / f"{datetime.now():%Y-%m-%d-%H%M%S}"
     screen = console()
-    results = report.collect(trials, place, limits, cloud, shlex.join(["pointattn", *sys.argv[1:]]), screen)
+    results = report.collect(trials, place, limits, cloud, out or DEFAULT_FOLDER, screen)
     if not results.measurements:
         raise KeyboardInterrupt("nothing had been measured yet")
     results.verdicts = goals.judge(table, results)

@@ -66,7 +66,7 @@ _module = partial(Workload, autocast=True, packs=True)
 _among_points = partial(_module, cpu=operators.ALL_PAIRS_CPU, gpu=operators.ALL_PAIRS_GPU, quadratic=True)
 _with_tokens = partial(
     _module,
-    cpu=operators.TOKENS_CPU._replace(heads=2, queries=64),
+    cpu=operators.TOKENS_CPU._replace(heads=2),
     gpu=operators.TOKENS_GPU._replace(batch=1, heads=8, queries=64, width=32),
 )
 

@@ -14,11 +14,11 @@ from pointattn.profiling.workload import Inputs, Sweep, Workload, doublings, for
 from pointattn.profiling.workloads import formulas
 from pointattn.profiling.workloads.rivals import VARLEN, attention_rivals, flashslice, heads_first
 
-ALL_PAIRS_CPU = Sweep(doublings(8, 12), batch=1, heads=1, width=32)
+ALL_PAIRS_CPU = Sweep(doublings(8, 11), batch=1, heads=1, width=32)
 ALL_PAIRS_GPU = Sweep(doublings(9, 15), batch=4, heads=4, width=64)
-TOKENS_CPU = Sweep(doublings(10, 16, 2), batch=1, heads=1, queries=128, width=32)
+TOKENS_CPU = Sweep(doublings(9, 15, 2), batch=1, heads=1, queries=64, width=32)
 TOKENS_GPU = Sweep(doublings(10, 20, 2), batch=4, heads=1, queries=256, width=128)
-CHANNELS_CPU = Sweep(doublings(10, 16, 2), batch=1, heads=2, width=32)
+CHANNELS_CPU = Sweep(doublings(9, 15, 2), batch=1, heads=2, width=32)
 CHANNELS_GPU = Sweep(doublings(10, 20, 2), batch=2, heads=8, width=32)
 
 

@@ -1,0 +1,89 @@
+import numpy as np
+import pytest
+import torch
+
+from pointattn.profiling import measure, meters
+from pointattn.profiling.trial import COLD, FORWARD, STEP, Case, Site, Trial
+from tests.support import DEVICE
+
+CPU = torch.device("cpu")
+MIB = 2**20
+
+
+def fields_of(job, subject):
+    return {name: value for update in job(subject, Site(DEVICE)) for name, value in update.items()}
+
+
+def test_timing_gives_quartiles_and_leaves_out_the_warm_up(monkeypatch):
+    costs, clock = iter([0.01, 0.01, 0.010, 0.016, 0.012, 0.011, 0.020]), [0.0]
+    monkeypatch.setattr(meters.time, "perf_counter", lambda: clock[0])
+
+    def function():
+        clock[0] += next(costs)
+
+    assert meters.timing(function, CPU) == pytest.approx((12, 11, 16, 5))
+
+
+def test_short_calls_are_timed_in_blocks(monkeypatch):
+    clock, waits = [0.0], []
+    monkeypatch.setattr(meters.time, "perf_counter", lambda: clock[0])
+    monkeypatch.setattr(meters, "_wait", waits.append)
+
+    def function():
+        clock[0] += 2**-14
+
+    timing = meters.timing(function, CPU)
+    assert timing.median_ms == pytest.approx(1e3 * 2**-14)
+    assert timing.calls > len(waits) / 2
+
+
+def test_peak_memory_is_the_most_held_at_once():
+    def allocate():
+        first = torch.empty(8 * MIB, dtype=torch.uint8, device=DEVICE)
+        torch.empty(4 * MIB, dtype=torch.uint8, device=DEVICE)
+        del first
+        return torch.empty(10 * MIB, dtype=torch.uint8, device=DEVICE)
+
+    if DEVICE.type == "cuda":
+        torch.cuda.empty_cache()
+    assert meters.peak_bytes(allocate, DEVICE) == pytest.approx(12 * MIB, rel=0.01)
+
+
+def test_peak_memory_on_a_cpu_counts_numpy():
+    assert meters.peak_bytes(lambda: np.empty(MIB), CPU) == pytest.approx(8 * MIB, rel=0.01)
+
+
+def test_launches_are_counted():
+    x = torch.ones(1000, device=DEVICE)
+    assert meters.launches(lambda: x.neg_().neg_().neg_(), DEVICE) == 3 * meters.launches(x.neg_, DEVICE) > 0
+
+
+@pytest.mark.parametrize(("mode", "tensors_moved", "passes"), [(FORWARD, 4, 1), (STEP, 11, 3)])
+def test_rates_follow_from_the_formula_and_the_median(mode, tensors_moved, passes):
+    fields = fields_of(measure.measure, Trial(Case("channel", 2, heads=3, points=100, width=8), mode=mode))
+    tensor_bytes, seconds = 2 * 3 * 100 * 8 * 4, fields["median_ms"] / 1e3
+    assert fields["input_bytes"] == 3 * tensor_bytes
+    assert fields["peak_bytes"] >= fields["result_bytes"] == (4 if mode == STEP else 1) * tensor_bytes
+    assert fields["gb_per_s"] * 1e9 * seconds == pytest.approx(tensors_moved * tensor_bytes)
+    assert fields["tflop_per_s"] * 1e12 * seconds == pytest.approx(passes * 2 * 2 * (2 * 3 * 100 * 8 * 8))
+    assert fields["error"] < 1e-5
+
+
+def test_the_dense_rival_is_seen_to_hold_its_scores():
+    case = Case("offset", 1, heads=1, points=1024, width=8)
+    ours, dense = (fields_of(measure.measure, Trial(case, name))["peak_bytes"] for name in ("pointattn", "eager"))
+    assert ours < 1024 * 1024 * 4 < dense
+
+
+def test_a_cold_start_counts_the_kernels_that_later_sizes_add(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    prepared = measure.prepared
+
+    def compile_for_each_size(trial, site):
+        (tmp_path / f"{trial.case.points}.cubin").touch()
+        return prepared(trial, site)
+
+    monkeypatch.setattr(measure, "prepared", compile_for_each_size)
+    fields = fields_of(measure.start_cold, Trial(Case("point", 1, heads=1, points=64, width=16), "eager", COLD))
+    assert fields["recompiled"] == 2
+    assert fields["first_call_ms"] > 0

@@ -1,0 +1,76 @@
+from dataclasses import replace
+
+import pytest
+import torch
+
+from pointattn.profiling.goals import Target, faster, judge, trials_of
+from pointattn.profiling.targets import HALF_MEMORY, LINEAR_MEMORY, targets_for
+from pointattn.profiling.trial import Case, Trial
+from pointattn.profiling.workloads import WORKLOADS
+from tests.profiling.samples import measured, results_of
+
+CUDA = torch.device("cuda", 0)
+CASE = Case("channel", 16, heads=8, points=4096, width=32, dtype="bfloat16")
+OURS, EAGER, COMPILED = (Trial(CASE, name) for name in ("pointattn", "eager", "compile"))
+
+
+def verdict(goal, *fields):
+    measurements = [measured(trial, **each) for trial, each in zip((OURS, EAGER, COMPILED), fields, strict=False)]
+    results = results_of(*measurements, ceilings={"copy GB/s": 3000.0})
+    return judge([Target("group", OURS, goal, (EAGER, COMPILED))], results)[0]
+
+
+@pytest.mark.parametrize(
+    ("ours", "compiled", "outcome", "value"),
+    [
+        ({"median_ms": 1}, {"median_ms": 2}, "met", 2),
+        ({"median_ms": 1}, {"median_ms": 1.99}, "missed", 1.99),
+        ({"median_ms": 1}, {"status": "out of memory"}, "met", 5),
+        ({"median_ms": 1}, {"status": "timed out"}, "not measured", 5),
+        ({"median_ms": 1}, {"status": "not run"}, "not measured", 5),
+        ({"median_ms": 4}, {"status": "not run"}, "missed", 1.25),
+        ({"status": "failed"}, {"median_ms": 2}, "missed", None),
+        ({"status": "not run"}, {"median_ms": 2}, "not measured", None),
+    ],
+)
+def test_speed_is_judged_against_the_fastest_rival(ours, compiled, outcome, value):
+    found = verdict(faster(2), ours, {"median_ms": 5}, compiled)
+    assert (found.outcome, found.value) == (outcome, value)
+
+
+@pytest.mark.parametrize(("rate", "outcome"), [(2400, "met"), (2390, "missed")])
+def test_bandwidth_can_stand_in_for_speed(rate, outcome):
+    rival = {"median_ms": 1.5}
+    assert verdict(faster(2, 0.8), {"median_ms": 1, "gb_per_s": rate}, rival, rival).outcome == outcome
+
+
+@pytest.mark.parametrize(("peak", "outcome"), [(330, "met"), (331, "missed")])
+def test_memory_goals(peak, outcome):
+    ours = {"median_ms": 1, "peak_bytes": peak, "input_bytes": 100, "result_bytes": 130}
+    rivals = [{"median_ms": 1, "peak_bytes": size} for size in (9000, 660)]
+    assert verdict(LINEAR_MEMORY, ours, *rivals).outcome == verdict(HALF_MEMORY, ours, *rivals).outcome == outcome
+
+
+@pytest.mark.parametrize("device", [torch.device("cpu"), CUDA])
+def test_every_target_can_be_run_and_starts_out_unmeasured(device):
+    targets = targets_for(device)
+    for trial in trials_of(targets):
+        workload = WORKLOADS[trial.case.workload]
+        assert workload.contenders[trial.contender].applies(trial, device), trial
+        assert trial.case.dtype in workload.dtypes
+        assert workload.differentiable or trial.mode == "forward"
+        for size in ("heads", "queries", "width", "neighbors"):
+            assert bool(getattr(trial.case, size)) == bool(getattr(workload.gpu, size)), trial
+    assert {each.outcome for each in judge(targets, results_of())} == {"not measured"}
+
+
+def test_the_gpu_table_faces_every_rival_that_applies():
+    def rivals(case):
+        target = next(each for each in targets_for(CUDA) if each.trial == Trial(case))
+        return target.goal.speedup, {rival.contender for rival in target.rivals}
+
+    plain = Case("point", 8, heads=4, points=4096, width=64)
+    always = {"eager", "compile", "flex"}
+    assert rivals(plain) == (2, always | {"sdpa-efficient"})
+    assert rivals(replace(plain, dtype="bfloat16")) == (0.95, always | {"sdpa-efficient", "sdpa-flash", "sdpa-cudnn"})
+    assert rivals(replace(plain, workload="point-bias")) == (2, always | {"sdpa-bias", "sdpa-bias-compile"})

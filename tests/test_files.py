@@ -1,0 +1,32 @@
+import pytest
+
+from pointattn.files import atomic_path, make_writable_folder
+
+
+def test_the_target_changes_only_when_the_block_ends(tmp_path):
+    target = tmp_path / "new" / "tile.laz"
+    with atomic_path(target) as partial:
+        partial.write_text("whole")
+        assert partial.name == target.name
+        assert not target.exists()
+    assert target.read_text() == "whole"
+    assert list(target.parent.iterdir()) == [target]
+
+
+def test_an_interrupt_leaves_the_old_content_and_nothing_else(tmp_path):
+    target = tmp_path / "results.json"
+    target.write_text("old")
+    with pytest.raises(KeyboardInterrupt), atomic_path(target) as partial:  # noqa: PT012
+        partial.write_text("ha")
+        raise KeyboardInterrupt
+    assert target.read_text() == "old"
+    assert list(tmp_path.iterdir()) == [target]
+
+
+def test_a_place_that_cannot_be_written_is_named_before_any_work(tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(IsADirectoryError), atomic_path(tmp_path):
+        pytest.fail("the block ran")
+    with pytest.raises(OSError, match="it is a file") as caught:
+        make_writable_folder(tmp_path / "file")
+    assert caught.value.filename == str(tmp_path / "file")
