@@ -8,7 +8,7 @@ from pointattn.kernels import device
 from pointattn.kernels.clouds import count_tiles
 from pointattn.kernels.merge import count_splits
 from pointattn.kernels.products import precision
-from pointattn.kernels.tiles import MAX_ONE_TILE_WIDTH, Tiles, tiles_for
+from pointattn.kernels.tiles import Tiles, tiles_for
 from pointattn.scores import Scores, count_clouds
 
 
@@ -34,11 +34,8 @@ def plan_for(kernel: str, scores: Scores, v: Tensor, holds_keys: bool = False, m
 def plan_one_tile(kernel: str, scores: Scores, v: Tensor) -> Plan | None:
     """A plan that holds all keys of a cloud in one tile, if they fit."""
     width, keys = max(scores.q.shape[3], v.shape[3]), scores.k.shape[1]
-    if (
-        scores.key_bounds is not None
-        or width > MAX_ONE_TILE_WIDTH
-        or keys > (tiles := tiles_for(kernel, v, width)).held
-    ):
+    tiles = tiles_for(kernel, v, width)
+    if scores.key_bounds is not None or not 0 < keys <= tiles.held:
         return None
     return _plan(tiles._replace(held=max(16, 1 << (keys - 1).bit_length())), scores, holds_keys=True, may_split=True)
 

@@ -1,27 +1,64 @@
+"""Tile sizes by kernel, shared-memory tier, bytes per element and width. `pointattn.profiling.tune` finds them."""
+
 from typing import NamedTuple
+
+from torch import Tensor
+
+from pointattn.kernels import device
+
+WIDTHS = (32, 64, 128, 256)
 
 
 class Tiles(NamedTuple):
-    held: int
-    step: int
+    """For `gram`, `held` is the side of a block of the result. For `mix`, `step` is a block's columns."""
+
+    held: int  # rows that one program keeps; for the one-tile kernels, the most tokens that they take
+    step: int  # rows that it reads at a time from the other side
     warps: int
     stages: int
 
 
-def tiles_for(kernel, features, width):
-    return Tiles(128, 64, 8, 3) if kernel == "forward" else Tiles(64, 64, 4, 2)
+# One entry for each of WIDTHS. The large tier is sm_90; the small one must fit 101,376 bytes.
+TABLE: dict[tuple[str, str, int], list[tuple[int, int, int, int]]] = {
+    ("forward", "large", 2): [(64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2)],
+    ("forward", "large", 4): [(64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2)],
+    ("forward", "small", 2): [(64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2)],
+    ("forward", "small", 4): [(64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2)],
+    ("backward_queries", "large", 2): [(64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2)],
+    ("backward_queries", "large", 4): [(64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2)],
+    ("backward_queries", "small", 2): [(64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2)],
+    ("backward_queries", "small", 4): [(64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2)],
+    ("backward_keys", "large", 2): [(64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2)],
+    ("backward_keys", "large", 4): [(64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2)],
+    ("backward_keys", "small", 2): [(64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2)],
+    ("backward_keys", "small", 4): [(64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2)],
+    ("pool", "large", 2): [(64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2)],
+    ("pool", "large", 4): [(64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2)],
+    ("pool", "small", 2): [(64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2)],
+    ("pool", "small", 4): [(64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2)],
+    ("pool_one_tile", "large", 2): [(64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2)],
+    ("pool_one_tile", "large", 4): [(64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2)],
+    ("pool_one_tile", "small", 2): [(64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2)],
+    ("pool_one_tile", "small", 4): [(64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2)],
+    ("pool_backward_one_tile", "large", 2): [(64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2)],
+    ("pool_backward_one_tile", "large", 4): [(64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2)],
+    ("pool_backward_one_tile", "small", 2): [(64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2)],
+    ("pool_backward_one_tile", "small", 4): [(64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2), (64, 64, 4, 2)],
+    ("gram", "large", 2): [(32, 128, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)],
+    ("gram", "large", 4): [(32, 128, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)],
+    ("gram", "small", 2): [(32, 128, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)],
+    ("gram", "small", 4): [(32, 128, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3), (64, 64, 4, 3)],
+    ("mix", "large", 2): [(128, 32, 4, 2), (128, 64, 4, 2), (128, 64, 4, 2), (128, 64, 4, 2)],
+    ("mix", "large", 4): [(128, 32, 4, 2), (128, 64, 4, 2), (128, 64, 4, 2), (128, 64, 4, 2)],
+    ("mix", "small", 2): [(128, 32, 4, 2), (128, 64, 4, 2), (128, 64, 4, 2), (128, 64, 4, 2)],
+    ("mix", "small", 4): [(128, 32, 4, 2), (128, 64, 4, 2), (128, 64, 4, 2), (128, 64, 4, 2)],
+}
 
 
-MAX_ONE_TILE_WIDTH = 128
-_t = tiles_for
+def tier(card: device.Card) -> str:
+    return "large" if card.shared_bytes > 200_000 else "small"
 
 
-def tiles_for(kernel, features, width):
-    b = min(64, max(16, 1 << (width - 1).bit_length()))
-    return (
-        Tiles(b, 64, 4, 3)
-        if kernel == "gram"
-        else Tiles(128, b, 4, 2)
-        if kernel == "mix"
-        else _t(kernel, features, width)
-    )
+def tiles_for(kernel: str, features: Tensor, width: int) -> Tiles:
+    column = min(max((width - 1).bit_length() - 5, 0), len(WIDTHS) - 1)
+    return Tiles._make(TABLE[kernel, tier(device.card(features.device)), features.itemsize][column])

@@ -1,12 +1,17 @@
+import importlib.util
 import os
 
 import pytest
 import torch
 from hypothesis import settings
 
+from tests import interpreter
+
 # Triton reads this when it is first imported.
 if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
+    if importlib.util.find_spec("triton"):
+        interpreter.install()
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

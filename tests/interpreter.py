@@ -1,0 +1,59 @@
+"""Triton's interpreter, made quick enough for the parity suite and strict about memory.
+
+Every access must lie in a tensor of the launch, and no two programs may write the same address.
+"""
+
+import dataclasses
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
+
+
+def install():
+    from triton.runtime import interpreter
+
+    builder = interpreter.interpreter_builder
+    # These checks triple the cost of integer arithmetic, and outside debug mode nothing reads them.
+    builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    launch, load, store = interpreter.GridExecutor.__call__, builder.create_masked_load, builder.create_masked_store
+    extents, writes, patched = [], [], set()
+
+    def checked_launch(executor, *arguments, **options):
+        storages = [x.untyped_storage() for x in tree_leaves((arguments, options)) if isinstance(x, torch.Tensor)]
+        spans = sorted({(storage.data_ptr(), storage.data_ptr() + storage.nbytes()) for storage in storages})
+        extents[:] = np.array([(0, 0), *spans], dtype=np.uint64).T
+        writes.clear()
+        patched.clear()
+        launch(executor, *arguments, **options)
+        if writes:
+            addresses = np.concatenate([written for _, written in writes])
+            programs = np.concatenate([np.full(len(written), program) for program, written in writes])
+            order = addresses.argsort(kind="stable")
+            is_shared = (np.diff(addresses[order]) == 0) & (np.diff(programs[order]) != 0)
+            assert not is_shared.any(), f"two programs of {executor.fn.__name__} write the same address"
+
+    def inside(pointers, mask):
+        addresses = pointers.data[np.broadcast_to(mask.data, pointers.data.shape).astype(bool)]
+        starts, ends = extents
+        assert (addresses < ends[starts.searchsorted(addresses, "right") - 1]).all(), "an access outside all tensors"
+        return addresses
+
+    def checked_load(pointers, mask, *others, **options):
+        inside(pointers, mask)
+        return load(pointers, mask, *others, **options)
+
+    def checked_store(pointers, value, mask, *others, **options):
+        writes.append((builder.grid_idx[0], inside(pointers, mask)))
+        return store(pointers, value, mask, *others, **options)
+
+    def call(function, *arguments, **options):
+        # Triton patches its language anew on every call of a helper, which takes most of the time.
+        namespace = function.fn.__module__.partition(".")[0]
+        if namespace not in patched:
+            patched.add(namespace)
+            interpreter._patch_lang(function.fn)
+        return function.rewrite()(*arguments, **options)
+
+    interpreter.GridExecutor.__call__, interpreter.InterpretedFunction.__call__ = checked_launch, call
+    builder.create_masked_load, builder.create_masked_store = checked_load, checked_store
