@@ -33,14 +33,18 @@ def shape_sample(shape: Shape, rows: np.ndarray, normals: bool, stretch: np.ndar
 class ShapeSamples:
     """An endless series of augmented shapes, epoch after epoch. Sample i depends on the seed and i alone."""
 
-    def __init__(self, shapes: Sequence[Shape], *, normals: bool, points: int, validation: float, seed: int) -> None:
+    def __init__(
+        self, shapes: Sequence[Shape], *, normals: bool, balanced: bool, points: int, validation: float, seed: int
+    ) -> None:
         self.normals, self.points, self.seed = normals, points, seed
         # Every n-th shape of each category, so that none loses more than its share.
         ordered = sorted(shapes, key=lambda shape: shape.category)
-        ranks = np.concatenate([np.arange(count) for count in np.bincount([shape.category for shape in ordered])])
+        counts = np.bincount([shape.category for shape in ordered])
+        ranks = np.concatenate([np.arange(count) for count in counts])
         held_out = (ranks + 1) % round(1 / validation) == 0 if validation else np.zeros(len(ranks), bool)
         self.validation = [ordered[row] for row in np.flatnonzero(held_out)]
-        self.training = [ordered[row] for row in np.flatnonzero(~held_out)]
+        repeats = np.repeat(np.sqrt(counts.max() / counts.clip(min=1)).round().astype(int), counts) if balanced else 1
+        self.training = [ordered[row] for row in np.repeat(np.arange(len(ordered)), ~held_out * repeats)]
         self.per_epoch = len(self.training)
 
     def __getitem__(self, number: int) -> Sample:

@@ -123,7 +123,7 @@ def _find_layout(lines: list[str]) -> Layout:
                 names = list(filter(None, _cells(title.lstrip("#/ "), separator)))
                 is_comment = title.startswith("#") and separator == " "
                 if len(names) == len(list(filter(None, cells))) and not is_comment:
-                    raise ValueError(f"its header, {title!r}, must name the columns x, y and z")
+                    raise ValueError(f"the line above the numbers, {title!r}, must name the columns x, y and z")
                 return _layout(lines, number, separator, [], 0)
     raise ValueError(f"its first {LINES_SEARCHED} lines hold no UTF-8 table of x, y and z")
 

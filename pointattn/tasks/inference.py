@@ -43,9 +43,9 @@ def label_scene(run: Run, cloud: Cloud, units: str | None, passes: int) -> np.nd
     config = run.config
     if not len(cloud):
         return np.zeros(0, np.int64)
+    scene = make_scene(cloud, config.fields, units)
     if missing := [field for field in config.fields if field not in fields_of(cloud)]:
         log.warning("%s has no %s, which the network can use: labelling without.", cloud.path, " or ".join(missing))
-    scene = make_scene(cloud, config.fields, units)
     xyz, features = (torch.from_numpy(array).to(run.device) for array in (scene.xyz, scene.features))
     votes = torch.zeros(len(cloud), len(config.classes), device=run.device)
     console = Console(stderr=True)

@@ -79,7 +79,7 @@ def scene_problem(
 
 
 def shape_problem(
-    shapes: ShapeSet, fields: Sequence[str] | None, *, points: int, validation: float, seed: int
+    shapes: ShapeSet, fields: Sequence[str] | None, balanced: bool, *, points: int, validation: float, seed: int
 ) -> Problem:
     normals = bool(_check_fields(fields, ["normals"] if shapes.has_normals else []))
     categories = len(shapes.names) or 1 + max(shape.category for shape in shapes.shapes)
@@ -94,7 +94,9 @@ def shape_problem(
         names = [f"{owners.get(part, '')}part {part}" for part in range(1 + max(set.union(*found)))]
         options["num_categories"] = categories
     return Problem(
-        ShapeSamples(shapes.shapes, normals=normals, points=points, validation=validation, seed=seed),
+        ShapeSamples(
+            shapes.shapes, normals=normals, balanced=balanced, points=points, validation=validation, seed=seed
+        ),
         parse_classes({name: label for label, name in enumerate(names)}),
         ["normals"] if normals else [],
         options,

@@ -15,24 +15,28 @@ MAX_STEPS = 10_000_000
 
 # Sizes and steps that two CPU cores get through in under 20 minutes.
 SMALL_NETWORKS: dict[str, tuple[dict[str, Any], int]] = {
-    "3dgtn": ({"width": 16, "edge_layers": 1}, 600),
-    "dtaformer-s": ({"width": 48, "tokens": (64, 64)}, 1200),
-    "dtaformer-l": ({"width": 96, "tokens": (64, 64)}, 600),
-    "3dlst": ({"width": 48, "tokens": (64, 64)}, 1200),
-    "sca": ({"width": 32}, 1200),
-    "scaa": ({"width": 32}, 1200),
+    "3dgtn": ({"width": 16, "edge_layers": 1}, 700),
+    "dtaformer-s": ({"width": 32, "tokens": (64, 64)}, 1400),
+    "dtaformer-l": ({"width": 64, "tokens": (64, 64)}, 900),
+    "3dlst": ({"width": 32, "tokens": (64, 64)}, 1600),
+    "sca": ({"width": 32}, 1600),
+    "scaa": ({"width": 32}, 1600),
 }
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """`epochs` gives the length of training where `steps` is None. `options` go to `models.create`."""
+    """`epochs` gives the length of training where `steps` is None. `options` go to `models.create`.
+
+    With `balanced`, an epoch holds the shapes of rare categories more than once.
+    """
 
     points: int
     batch_size: int
     learning_rate: float
     weight_decay: float
     optimizer: str = "adamw"
+    balanced: bool = True
     steps: int | None = None
     epochs: int | None = None
     options: dict[str, Any] = field(default_factory=dict)
@@ -88,9 +92,9 @@ def _named_recipe(name: str, model: str, task: str) -> Recipe:
     ]
     scenes = task == "segmentation"
     if name == "lu":
-        return Recipe(points, 16, 0.01, 1e-4, "sgd", epochs=epochs)
+        return Recipe(points, 16, 0.01, 1e-4, "sgd", balanced=False, epochs=epochs)
     if name == "tang":
-        return Recipe(points, 8, 0.001, 8e-4, "sgd", epochs=250)
+        return Recipe(points, 8, 0.001, 8e-4, "sgd", balanced=False, epochs=250)
     if name == "full":
         return Recipe(points, 16 if scenes else 32, 3e-3, 0.05, steps=4000 if scenes else 10_000)
     options, steps = SMALL_NETWORKS[model]

@@ -73,7 +73,7 @@ def train(
 
     sampling: dict[str, Any] = {"points": plan.points, "validation": validation, "seed": seed}
     if shapes:
-        problem = shape_problem(shapes, fields, **sampling)
+        problem = shape_problem(shapes, fields, plan.balanced, **sampling)
     else:
         problem = scene_problem(paths, parsed, fields, units, density, **sampling)
     plan = replace(plan, points=problem.samples.points, steps=count_steps(plan, problem.samples.per_epoch, devices))

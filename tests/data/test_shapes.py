@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from pointattn.data.shape_samples import ShapeSamples
-from pointattn.data.shapes import holds_shapes, read_shapes
+from pointattn.data.shapes import Shape, holds_shapes, read_shapes
 from tests.surveys import rods_and_plates, write_hdf5
 
 XYZ, CATEGORIES, PARTS = rods_and_plates(6)
@@ -90,8 +90,15 @@ def test_an_epoch_holds_each_training_shape_once_and_no_validation_shape(tmp_pat
     xyz, categories, _ = rods_and_plates(20)
     numbered = np.broadcast_to(np.arange(20)[:, None], xyz.shape[:2])
     shapes = read_shapes([write_hdf5(tmp_path / "a.h5", data=xyz, label=categories, pid=numbered)], "train").shapes
-    samples = ShapeSamples(shapes, normals=False, points=64, validation=0.2, seed=0)
+    samples = ShapeSamples(shapes, normals=False, balanced=True, points=64, validation=0.2, seed=0)
     (batch,) = samples.validation_batches(8)
     assert batch["category"].tolist() == [0, 0, 1, 1]
     seen = [int(samples[number]["labels"][0]) for number in range(samples.per_epoch)]
     assert sorted(seen + batch["labels"][:, 0].tolist()) == list(range(20))
+
+
+@pytest.mark.parametrize(("balanced", "expected"), [(True, [18, 6]), (False, [18, 2])])
+def test_balancing_repeats_a_rare_category_by_the_root_of_its_rarity(balanced, expected):
+    shapes = [Shape(XYZ[0], int(row < 2), None) for row in range(20)]
+    samples = ShapeSamples(shapes, normals=False, balanced=balanced, points=64, validation=0, seed=0)
+    assert np.bincount([samples[number]["labels"] for number in range(samples.per_epoch)]).tolist() == expected
