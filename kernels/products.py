@@ -1,6 +1,5 @@
 """Matrix products at the accuracy that the dtype promises, and arithmetic on the tiles of `views`."""
 
-
 import torch
 import triton
 import triton.language as tl
@@ -11,7 +10,11 @@ _INTERPRETED = tl.constexpr(device.INTERPRETED)
 
 
 def precision(dtype: torch.dtype) -> str:
-    """float32 takes three TF32 products on tensor cores, unless the user lowered torch's own precision."""
+    """float32 takes three products on tensor cores, unless the user lowered torch's own precision.
+
+    `product` leaves those three to Triton. The products of tiles form them from float16 halves instead, which takes
+    half the time on tensor cores and no transposition in shared memory.
+    """
     return "tf32x3" if dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32" else "tf32"
 
 
@@ -35,21 +38,59 @@ def product(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PRECISION: tl.constexpr
 
 
 @triton.jit
-def inner_products(rows: tl.tuple, columns: tl.tuple, PRECISION: tl.constexpr) -> tl.tensor:
-    """`rows @ columns^T`."""
-    sums = product(rows[0], tl.trans(columns[0]), None, PRECISION)
+def _halves(tile: tl.tuple) -> tl.tuple:
+    """A float32 tile as `(high + low) * factor`: two tiles in float16, and a power of two for each row.
+
+    The factor lifts the row's peak to 2^14, so that the low half stays clear of float16's underflow.
+    """
+    peak = tl.max(tl.abs(tile[0]), 1)
+    if len(tile) == 2:
+        peak = tl.maximum(peak, tl.max(tl.abs(tile[1]), 1))
+    exponent = tl.maximum(peak.to(tl.int32, bitcast=True) >> 23, 15) - 14
+    lift = ((254 - exponent) << 23).to(tl.float32, bitcast=True)
+    high, low = (), ()
+    for block in tl.static_range(len(tile)):
+        lifted = tile[block] * lift[:, None]
+        leading = lifted.to(tl.float16)
+        high, low = high + (leading,), low + ((lifted - leading.to(tl.float32)).to(tl.float16),)
+    return high, low, (exponent << 23).to(tl.float32, bitcast=True)
+
+
+@triton.jit
+def _add_inner_products(sums: tl.tensor, rows: tl.tuple, columns: tl.tuple, PRECISION: tl.constexpr) -> tl.tensor:
+    sums = product(rows[0], tl.trans(columns[0]), sums, PRECISION)
     if len(rows) == 2:
         sums = product(rows[1], tl.trans(columns[1]), sums, PRECISION)
     return sums
 
 
 @triton.jit
+def inner_products(rows: tl.tuple, columns: tl.tuple, PRECISION: tl.constexpr) -> tl.tensor:
+    """`rows @ columns^T`."""
+    if PRECISION == "tf32x3":
+        a_high, a_low, a_factor = _halves(rows)
+        b_high, b_low, b_factor = _halves(columns)
+        sums = _add_inner_products(_add_inner_products(None, a_low, b_high, "tf32"), a_high, b_low, "tf32")
+        return _add_inner_products(sums, a_high, b_high, "tf32") * a_factor[:, None] * b_factor[None, :]
+    else:
+        return _add_inner_products(None, rows, columns, PRECISION)
+
+
+@triton.jit
 def add_product(sums: tl.tuple, weights: tl.tensor, tile: tl.tuple, PRECISION: tl.constexpr) -> tl.tuple:
     """`sums + weights @ tile`."""
-    weights = narrow(weights, tile[0].dtype)
     result = ()
-    for block in tl.static_range(len(tile)):
-        result = result + (product(weights, tile[block], sums[block], PRECISION),)
+    if PRECISION == "tf32x3":
+        b_high, b_low, b_factor = _halves(tile)
+        a_high, a_low, factor = _halves((weights * b_factor[None, :],))
+        for block in tl.static_range(len(tile)):
+            part = product(a_high[0], b_low[block], product(a_low[0], b_high[block], None, "tf32"), "tf32")
+            # Tensor cores truncate as they add, so the long sum stays outside them.
+            result = result + (sums[block] + product(a_high[0], b_high[block], part, "tf32") * factor[:, None],)
+    else:
+        weights = narrow(weights, tile[0].dtype)
+        for block in tl.static_range(len(tile)):
+            result = result + (product(weights, tile[block], sums[block], PRECISION),)
     return result
 
 

@@ -1,0 +1,177 @@
+"""Finds the rows of `pointattn.kernels.tiles.TABLE`, and prints them in that table's form.
+
+python -m pointattn.profiling.tune                   time the candidates on this GPU
+python -m pointattn.profiling.tune --capability 90   no GPU: step down from the table until nothing spills
+"""
+
+import functools
+import itertools
+import multiprocessing
+import os
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
+from typing import Annotated, Any, NamedTuple
+from unittest import mock
+
+import torch
+import triton
+import typer
+from torch import Tensor
+
+from pointattn.kernels import attention, channel, device, offline, supertokens, tiles
+from pointattn.kernels.tiles import WIDTHS, Tiles
+from pointattn.position import MAX_HIDDEN_UNITS
+from pointattn.scores import Scores
+
+KERNELS = tuple(dict.fromkeys(kernel for kernel, _, _ in tiles.TABLE))
+# A few registers spilled outside the loop cost less than a smaller tile does.
+_TOLERATED_SPILL = 64
+_NO_ONE_TILE = Tiles(0, 64, 4, 2)
+
+
+class Row(NamedTuple):
+    kernel: str
+    dtype: torch.dtype
+    width: int
+
+
+def candidates(row: Row) -> list[Tiles]:
+    """From the most promising down."""
+    if row.kernel == "gram":
+        shapes = [(32, 128, 4)] if row.width == 32 else [(128, 64, 8), (128, 32, 8), (64, 64, 4), (64, 32, 4)]
+        shapes = [shape for shape in [*shapes, (32, 64, 4)] if shape[0] <= row.width]
+    elif row.kernel == "mix":
+        shapes = [shape for shape in [(128, 128, 8), (128, 64, 4), (64, 64, 4), (128, 32, 4)] if shape[1] <= row.width]
+    elif row.kernel.endswith("one_tile"):
+        shapes = [(128, 64, 4), (64, 64, 4), (64, 32, 4), (32, 32, 4)]
+    else:
+        shapes = [
+            (128, 64, 8),
+            (64, 64, 4),
+            (128, 32, 8),
+            (64, 32, 4),
+            (64, 16, 4),
+            (32, 32, 8),
+            (32, 16, 8),
+            (16, 16, 4),
+        ]
+    return [Tiles(*shape, stages) for shape in shapes for stages in (3, 2, 1)]
+
+
+def launches(row: Row, choice: Tiles | None, on: str, heaviest: bool = False) -> list[Callable[[], None]]:
+    """The launches that a row's workload makes with some tiles, or with the table's own, ready to be repeated."""
+    recorded: list[Callable[[], None]] = []
+    launch, looked_up = device.launch, [""]
+
+    class Table(dict[Any, Any]):
+        def __getitem__(self, key: Any) -> Any:
+            looked_up[0] = key[0]
+            return [choice] * len(WIDTHS) if choice and key[0] == row.kernel else super().__getitem__(key)
+
+    def record(*arguments: Any, **options: Any) -> None:
+        if looked_up[0] == row.kernel:
+            recorded.append(functools.partial(launch, *arguments, **options))
+        if on == "cuda":  # later kernels read what this one writes
+            launch(*arguments, **options)
+
+    with mock.patch.object(tiles, "TABLE", Table(tiles.TABLE)), mock.patch.object(device, "launch", record):
+        _run_workload(row, on, heaviest)
+    return recorded
+
+
+def _run_workload(row: Row, on: str, heaviest: bool) -> None:
+    clouds, points = (16, 4096) if on == "cuda" else (1, 256)
+
+    def features(rows: int = points) -> Tensor:
+        return torch.randn(clouds, rows, 2, row.width, dtype=row.dtype, device=on)
+
+    def terms(*shape: int) -> Tensor:
+        return torch.rand(clouds, *shape, device=on)
+
+    q, k, v = features(), features(), features()
+    if row.kernel in ("gram", "mix"):
+        moments = channel.gram(q, k, 2, None)
+        channel.mix([(x, moments[:, :, :-2], moments[:, :, -1], y) for x, y in ((q, k), (k, q))], None)
+        return
+    if not row.kernel.startswith("pool"):
+        hidden = MAX_HIDDEN_UNITS if heaviest else 3
+        position = terms(points, hidden), terms(points, hidden), torch.rand(hidden, device=on)
+        # The weighted cross-attention, and as the heaviest use of the engine the reconstruction from its map.
+        scores = Scores(q, k, terms(points), None, terms(points, 2)) if heaviest else Scores(q, k, None, terms(points))
+        scores = Scores(*scores[:5], *position, scale=row.width**-0.5)
+        attention.attend_backward(scores, v, False, *attention.attend(scores, v, False), features(), None)
+        if not (heaviest and row.kernel == "forward"):
+            return
+    count = tiles.tiles_for(row.kernel, v, row.width).held if row.kernel.endswith("one_tile") else 256
+    scores = Scores(q, features(count), key_bias=terms(count, 2), scale=row.width**-0.5)
+    pooled, mass, lse, _ = supertokens.pool(scores, v, False, 1e-6)
+    supertokens.pool_backward(scores, v, 1e-6, pooled, mass, lse, None, features(count), None)
+
+
+def footprints(row: Row, choice: Tiles | None, capability: int, heaviest: bool = False) -> list[offline.Footprint]:
+    """Compiles a row's kernels for a GPU, which need not be there."""
+    with offline.compiling_for(capability) as compiled:
+        for launch in launches(row, choice, "cpu", heaviest):
+            launch()
+    return [offline.footprint(kernel) for kernel in compiled]
+
+
+def _shortlist(row: Row, capability: int, is_timed: bool) -> list[Tiles]:
+    """Every candidate that fits the tier's shared memory; or, untimed, the first of them that hardly spills."""
+    tier = tiles.tier(device.Card(capability, 0))
+    limit = device.SHARED_BYTES[90 if tier == "large" else 86]
+    choices, current = candidates(row), tiles.TABLE[row.kernel, tier, row.dtype.itemsize][WIDTHS.index(row.width)]
+    if not is_timed:  # only a timing can justify a step up from the table
+        choices = choices[choices.index(Tiles(*current)) :] if current in choices else []
+    spills: dict[Tiles, int] = {}
+    for choice in choices:
+        if not is_timed and any(tried[:3] == choice[:3] for tried in spills):
+            continue  # fewer stages free no registers
+        if all(used.shared_bytes <= limit for used in footprints(row, choice, capability, heaviest=True)):
+            spills[choice] = max(used.spilled_bytes for used in footprints(row, choice, capability))
+            if not is_timed and spills[choice] <= _TOLERATED_SPILL:
+                return [choice]
+    if not spills or (not is_timed and row.kernel.endswith("one_tile")):
+        return [_NO_ONE_TILE]
+    return list(spills) if is_timed else [min(spills, key=spills.__getitem__)]
+
+
+def _milliseconds(row: Row, choice: Tiles) -> float:
+    calls = launches(row, choice, "cuda")
+    elapsed = triton.testing.do_bench(lambda: [call() for call in calls], warmup=5, rep=25, return_mode="median")
+    return elapsed / choice.held if row.kernel.endswith("one_tile") else elapsed
+
+
+def main(
+    kernel: Annotated[list[str] | None, typer.Option(help=f"Any of {', '.join(KERNELS)}; all by default.")] = None,
+    capability: Annotated[int | None, typer.Option(help="Choose without timing, for a GPU such as 86 or 90.")] = None,
+    workers: Annotated[int, typer.Option(help="Processes that compile.")] = os.cpu_count() or 1,
+) -> None:
+    is_timed = capability is None
+    if capability is None:
+        if not torch.cuda.is_available():
+            raise typer.BadParameter(
+                "there is no GPU to time on, so name one to compile for", param_hint="--capability"
+            )
+        capability = device.card(torch.device("cuda", torch.cuda.current_device())).capability
+    if unknown := set(kernel or ()) - set(KERNELS):
+        raise typer.BadParameter(f"expected any of {', '.join(KERNELS)}; got {sorted(unknown)}", param_hint="--kernel")
+    rows = [Row(*row) for row in itertools.product(kernel or KERNELS, (torch.bfloat16, torch.float32), WIDTHS)]
+    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
+        shortlists = pool.map(functools.partial(_shortlist, capability=capability, is_timed=is_timed), rows)
+        if is_timed:  # time on a quiet machine
+            shortlists = iter(list(shortlists))
+        line = []
+        for row, shortlist in zip(rows, shortlists, strict=True):
+            best = shortlist[0] if len(shortlist) == 1 else min(shortlist, key=functools.partial(_milliseconds, row))
+            line.append(tuple(best))
+            if row.width == WIDTHS[-1]:
+                print(
+                    f'    ("{row.kernel}", "{tiles.tier(device.Card(capability, 0))}", {row.dtype.itemsize}): {line},',
+                    flush=True,
+                )
+                line = []
+
+
+if __name__ == "__main__":
+    typer.run(main)
