@@ -22,6 +22,7 @@ from pointattn.profiling.results import (
     TIMED_OUT,
     Measurement,
     Results,
+    Verdict,
     best_rival,
 )
 from pointattn.profiling.tables import title_of
@@ -48,7 +49,7 @@ _STYLE: dict[Any, Any] = {
 
 
 def draw(results: Results, folder: Path) -> list[Path]:
-    """A chart of the targets, or else an overview and one chart for each sweep over N. Returns their paths."""
+    """A chart for each group of targets, or else an overview and one for each sweep over N. Returns their paths."""
     paths = []
     with matplotlib.rc_context(_STYLE):
         for name, figure in _figures(results):
@@ -62,8 +63,9 @@ def draw(results: Results, folder: Path) -> list[Path]:
 
 def _figures(results: Results) -> Iterator[tuple[str, Figure]]:
     if results.verdicts:
-        if any(verdict.speedup_goal and verdict.value for verdict in results.verdicts):
-            yield "targets", _targets(results)
+        ratios = [verdict for verdict in results.verdicts if verdict.speedup_goal and verdict.value]
+        for group in dict.fromkeys(verdict.group for verdict in ratios):
+            yield f"targets-{group.lower()}", _targets(group, [each for each in ratios if each.group == group])
         return
     sweeps: dict[Case, list[Measurement]] = {}
     for measurement in results.measurements:
@@ -90,7 +92,7 @@ def _sweep(series: Case, measurements: list[Measurement]) -> Figure:
             _plot_line(time_axes, memory_axes, sorted(line, key=lambda each: each.case.points), style, place)
         for axes, title in ((time_axes, "Latency (ms)"), (memory_axes, "Peak memory (MB)")):
             axes.set(title=f"{title}, {_MODES[mode]}", xscale="log", yscale="log")
-            axes.set_xticks(ticks, [f"{size:,}" for size in ticks])
+            axes.set_xticks(ticks, [_count(size) for size in ticks])
             axes.set_xlim(sizes[0] / 1.2, sizes[-1] * 1.2)
             axes.xaxis.set_minor_locator(NullLocator())
             if not any(line.get_transform() is axes.transData for line in axes.lines):
@@ -153,15 +155,14 @@ def _overview(results: Results) -> Figure | None:
     return figure
 
 
-def _targets(results: Results) -> Figure:
-    verdicts = [verdict for verdict in results.verdicts if verdict.speedup_goal and verdict.value]
-    figure = Figure(figsize=(11, 1.6 + 0.23 * len(verdicts)), layout="constrained")
-    figure.suptitle("Speed targets: the best rival's time over ours", x=0.01, ha="left", fontsize=12)
+def _targets(group: str, verdicts: list[Verdict]) -> Figure:
+    figure = Figure(figsize=(10, 1.4 + 0.26 * len(verdicts)), layout="constrained")
+    figure.suptitle(f"{group}: the best rival's time over ours", x=0.01, ha="left", fontsize=12)
     axes = figure.subplots()
     colours = {MET: _BLUE, MISSED: _RED}
     _bars(
         axes,
-        [f"{verdict.group}: {verdict.subject}" for verdict in verdicts],
+        [verdict.subject for verdict in verdicts],
         [verdict.value or 1 for verdict in verdicts],
         [verdict.found.partition(" (")[0] for verdict in verdicts],
         [colours.get(verdict.outcome, _GREY) for verdict in verdicts],
@@ -220,6 +221,14 @@ def _stop_style(status: str) -> dict[str, Any]:
         "markersize": 8,
         "linestyle": "",
     }
+
+
+def _count(points: int) -> str:
+    """In full, or as 16K for 16,384."""
+    for unit, suffix in ((2**20, "M"), (2**10, "K")):
+        if points % unit == 0:
+            return f"{points // unit}{suffix}"
+    return f"{points:,}"
 
 
 def _sizes(case: Case) -> str:

@@ -15,6 +15,7 @@ from pointattn.profiling.results import (
     Measurement,
     Results,
     Verdict,
+    rounded,
 )
 from pointattn.profiling.trial import OURS, Trial
 
@@ -50,7 +51,7 @@ def faster(ratio: float, or_share_of_copy: float | None = None) -> Goal:
             return None
         best_ms, name = min(timed)
         speedup = best_ms / ours.median_ms
-        met, text = speedup >= ratio, f"{speedup:.2f}x {name} ({ours.median_ms:.3g} ms)"
+        met, text = speedup >= ratio, f"{speedup:.2f}x {name} ({rounded(ours.median_ms)} ms)"
         if or_share_of_copy and ours.gb_per_s and (copy := ceilings.get("copy GB/s")):
             met |= ours.gb_per_s >= or_share_of_copy * copy
             text += f", {ours.gb_per_s / copy:.0%} of copy"
@@ -65,7 +66,7 @@ def at_most(
 ) -> Goal:
     def judge(ours: Measurement, rivals: Sequence[Measurement], ceilings: dict[str, float]) -> Finding | None:
         value = figure(ours, rivals)
-        return None if value is None else Finding(value, value <= bound, f"{value:.3g}{unit}")
+        return None if value is None else Finding(value, value <= bound, f"{rounded(value)}{unit}")
 
     return Goal(f"{name} <= {bound:g}{unit}", judge)
 

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from pointattn.backend import triton_obstacle
 from pointattn.profiling import meters
 from pointattn.profiling.call import prepared
-from pointattn.profiling.trial import DTYPES, Case, Site, Trial
+from pointattn.profiling.trial import DTYPES, Case, Site, Trial, is_ours
 from pointattn.profiling.workload import EAGER
 from pointattn.profiling.workloads import WORKLOADS
 
@@ -35,7 +36,7 @@ def measure(trial: Trial, site: Site) -> Fields:
     with prepared(trial, site) as call:
         first_call_ms = _first_call_ms(call, site.device)
         timing = meters.timing(call, site.device)
-        yield {"first_call_ms": first_call_ms, **timing._asdict()}
+        yield {"first_call_ms": first_call_ms, **timing._asdict(), "note": _fallback_note(trial, site.device)}
 
         results: list[Tensor] = []
         peak = meters.peak_bytes(lambda: results.extend(call()), site.device)
@@ -99,6 +100,12 @@ def error_of(results: Sequence[Tensor], trial: Trial, site: Site) -> float:
         for got, want in zip(results, exact(replace(trial, contender=EAGER), site), strict=False)
     ]
     return torch.stack(errors).max().item()
+
+
+def _fallback_note(trial: Trial, device: torch.device) -> str:
+    """Nobody sees a worker's warnings, and figures from a GPU pass for the kernels' unless they say otherwise."""
+    obstacle = device.type == "cuda" and is_ours(trial.contender) and triton_obstacle(device)
+    return f"the PyTorch fallback ran: {obstacle}" if obstacle else ""
 
 
 def _first_call_ms(call: meters.Function, device: torch.device) -> float:

@@ -1,13 +1,12 @@
 """What a run found, and its JSON and CSV files."""
 
 import csv
-import functools
 import json
 import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any, TypeVar, get_origin
+from typing import Any, get_origin
 
 from pointattn.files import atomic_path
 from pointattn.profiling.trial import OURS, Case, Trial, is_ours
@@ -25,8 +24,6 @@ NOT_RUN = "not run"
 MET = "met"
 MISSED = "missed"
 NOT_MEASURED = "not measured"
-
-Record = TypeVar("Record")
 
 
 @dataclass
@@ -106,6 +103,13 @@ def best_rival(measurements: Iterable[Measurement], quantity: str = "median_ms")
     return min(rivals, key=lambda each: getattr(each, quantity), default=None)
 
 
+def rounded(value: float | None) -> str:
+    """About three digits, for reading."""
+    if value is None:
+        return ""
+    return f"{value:,.0f}" if value >= 99.5 else f"{value:.3g}" if value >= 0.1 else f"{value:.2g}"
+
+
 def write_json(results: Results, path: Path) -> None:
     content = {"format": FORMAT, "format_version": FORMAT_VERSION, **asdict(results)}
     with atomic_path(path) as partial:
@@ -155,23 +159,16 @@ def read_json(path: Path) -> Results:
     return results
 
 
-def _build(kind: type[Record], content: dict[str, Any]) -> Record:
+def _build(kind: Any, content: dict[str, Any]) -> Any:
     record = kind(**content)
-    for name, allowed in _field_types(kind).items():
-        value = getattr(record, name)
+    for each in fields(kind):
+        value = getattr(record, each.name)
+        allowed: Any = get_origin(each.type) if get_origin(each.type) in (list, dict) else each.type
+        if allowed == float | None:  # other JSON tools rewrite 2.0 as 2
+            allowed |= int
         if not isinstance(value, allowed) or (isinstance(value, int | float) and not 0 <= value < math.inf):
-            raise ValueError(f"{name} cannot be {value!r}")
+            raise ValueError(f"{each.name} cannot be {value!r}")
     return record
-
-
-@functools.cache
-def _field_types(kind: Any) -> dict[str, Any]:
-    # Other JSON tools rewrite 2.0 as 2.
-    plain = {float | None: float | int | None}
-    return {
-        each.name: get_origin(each.type) if get_origin(each.type) in (list, dict) else plain.get(each.type, each.type)
-        for each in fields(kind)
-    }
 
 
 def _inert(value: Any) -> Any:

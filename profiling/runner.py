@@ -21,7 +21,9 @@ from pointattn.profiling.workloads import NETWORKS, WORKLOADS
 
 _BYTES_PER_JOB = 5 * 10**9  # of main memory and of GPU memory
 # The share of the time limit by which each stage ends. What is left is for writing the results.
-_COMPILE_SHARE, _TIMING_SHARE, _LAUNCH_SHARE = 0.58, 0.92, 0.96
+_COMPILE_SHARE, _TIMING_SHARE, _LAUNCH_SHARE = 0.6, 0.92, 0.96
+# Stopping a worker loses all that it has compiled, so none starts on more when time is nearly up.
+_LAST_START_SHARE = 0.5
 
 
 @dataclass(frozen=True)
@@ -88,7 +90,7 @@ class Runner:
     def count_launches(self) -> None:
         def count(worker: Worker) -> None:
             for measurement in measured:
-                if self._homes[measurement.trial] is worker and worker.running:
+                if self._homes.get(measurement.trial) is worker:
                     fields = self._ask(worker, measure.count_launches, measurement.trial, _LAUNCH_SHARE)
                     measurement.launches = fields.get("launches") or None
                     self.progress.advance(bar)
@@ -101,11 +103,14 @@ class Runner:
         """Returns the trials with those last that are still to be compiled, lest they use up the others' time."""
 
         def warm_up(worker: Worker, trial: Trial) -> None:
+            if self._left(_LAST_START_SHARE) <= 0:
+                return
+            self._homes[trial] = worker
             fields = self._ask(worker, measure.warm_up, trial, _COMPILE_SHARE)
-            if fields.get("status") not in (TIMED_OUT, NOT_RUN):
-                self._homes[trial] = worker
-            if "status" not in fields:  # a failure may be due to the company: it is tried again alone
+            if "status" not in fields:
                 self._first_calls[trial] = fields
+            elif fields["status"] != OUT_OF_MEMORY:  # which may be the company's doing, and comes after compiling
+                self._homes.pop(trial, None)
 
         compiling = [trial for trial in trials if _compiles(trial) or is_ours(trial.contender)]
         slowest_first = sorted(compiling, key=lambda trial: not (_compiles(trial) and trial.case.workload in NETWORKS))
@@ -128,9 +133,7 @@ class Runner:
             if earlier.status in (OUT_OF_MEMORY, TIMED_OUT) and _outgrows(trial, earlier.trial):
                 note = f"not tried: {earlier.status} at N = {earlier.case.points:,} already"
                 return Measurement(trial.case, trial.contender, trial.mode, earlier.status, note=note)
-        worker = self._homes.get(trial)
-        if worker is None or not worker.running:
-            worker = self._homes[trial] = max(self._pool, key=lambda each: each.running)
+        worker = self._homes.setdefault(trial, max(self._pool, key=lambda each: each.running))
         fields = self._ask(worker, measure.measure, trial, _TIMING_SHARE) | self._first_calls.get(trial, {})
         if not math.isfinite(fields.get("error", 0)):
             fields = {"status": FAILED, "note": "the result is not finite"}
@@ -141,7 +144,12 @@ class Runner:
     def _ask(self, worker: Worker, job: Job, subject: Any, share: float) -> dict[str, Any]:
         if (left := self._left(share)) <= 0:
             return {"status": NOT_RUN, "note": "the time limit was reached"}
-        return worker.run(job, subject, self.site, timeout=min(left, self.limits.trial_seconds))
+        fields = worker.run(job, subject, self.site, timeout=min(left, self.limits.trial_seconds))
+        if not worker.running:
+            for trial, home in self._homes.copy().items():
+                if home is worker:
+                    del self._homes[trial]
+        return fields
 
     def _left(self, share: float) -> float:
         return self._start + share * self.limits.total_seconds - time.monotonic()

@@ -9,13 +9,13 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from pointattn.profiling.results import MET, MISSED, NOT_MEASURED, OK, Measurement, Results, best_rival
+from pointattn.profiling.results import MET, MISSED, NOT_MEASURED, OK, Measurement, Results, best_rival, rounded
 from pointattn.profiling.trial import FORWARD, OURS, STEP, Case, is_ours
 from pointattn.profiling.workloads import WORKLOADS
 
 _TEXT_COLUMNS = ("run as", "best rival", "case", "goal", "found", "outcome")
 # What a narrow terminal goes without, in this order.
-_OPTIONAL_COLUMNS = ("launches", "GB/s", "TFLOP/s", "its error", "its MB", "forward", "error")
+_OPTIONAL_COLUMNS = ("launches", "GB/s", "TFLOP/s", "its error", "forward", "its MB", "error")
 _STYLES = {MET: "green", MISSED: "bold red", NOT_MEASURED: "yellow"}
 _MOST_NOTES = 12
 
@@ -74,7 +74,7 @@ def _tables(results: Results) -> list[Table]:
                 title = f"{title_of(case)}, {case.series.label}: {'forward + backward' if mode == STEP else mode}"
                 forward = contests.get((case, FORWARD), []) if mode == STEP else []
                 tables.setdefault(title, []).append(_row(ours, contest, forward))
-    return [Table(title, rows) for title, rows in tables.items()]
+    return [Table(title, sorted(rows, key=lambda row: row.get("run as", ""))) for title, rows in tables.items()]
 
 
 def _row(ours: Measurement, contest: list[Measurement], forward: list[Measurement]) -> dict[str, str]:
@@ -92,9 +92,9 @@ def _row(ours: Measurement, contest: list[Measurement], forward: list[Measuremen
         "its MB": _megabytes(rival) if rival else "",
         "speed-up": _speedup(ours.contender, contest),
         "forward": _speedup(ours.contender, forward),
-        "TFLOP/s": _figure(ours.tflop_per_s),
-        "GB/s": _figure(ours.gb_per_s),
-        "launches": _figure(ours.launches),
+        "TFLOP/s": rounded(ours.tflop_per_s),
+        "GB/s": rounded(ours.gb_per_s),
+        "launches": rounded(ours.launches),
     }
 
 
@@ -110,12 +110,11 @@ def _footnotes(results: Results) -> Iterator[str]:
         if each.status != OK or each.note
     }
     for each in list(reversed(troubles.values()))[:_MOST_NOTES]:
-        status = "incomplete" if each.status == OK else each.status
-        yield f"{each.case.workload} {each.case.label}, {each.contender}: {status} ({each.note})"
+        yield f"{each.case.workload} {each.case.label}, {each.contender}: {each.status} ({each.note})"
     if len(troubles) > _MOST_NOTES:
         yield f"The JSON and CSV files hold {len(troubles) - _MOST_NOTES} more such notes."
     if results.ceilings:
-        reached = (f"{name.split()[0]} {_figure(value)} {name.split()[-1]}" for name, value in results.ceilings.items())
+        reached = (f"{name.split()[0]} {rounded(value)} {name.split()[-1]}" for name, value in results.ceilings.items())
         yield f"Measured ceilings: {', '.join(reached)}."
     if results.interrupted:
         yield "The run was interrupted."
@@ -132,7 +131,7 @@ def _time(measurement: Measurement) -> str:
     median, low, high = measurement.median_ms, measurement.low_ms, measurement.high_ms
     if not (median and low and high):
         return measurement.status
-    return f"{_figure(median)} ±{(high - low) / 2 / median:.0%}"
+    return f"{rounded(median)} ±{(high - low) / 2 / median:.0%}"
 
 
 def _error(measurement: Measurement) -> str:
@@ -140,10 +139,4 @@ def _error(measurement: Measurement) -> str:
 
 
 def _megabytes(measurement: Measurement) -> str:
-    return _figure(measurement.peak_bytes and measurement.peak_bytes / 1e6)
-
-
-def _figure(value: float | None) -> str:
-    if value is None:
-        return ""
-    return f"{value:,.0f}" if value >= 99.5 else f"{value:.3g}" if value >= 0.1 else f"{value:.2g}"
+    return rounded(measurement.peak_bytes and measurement.peak_bytes / 1e6)

@@ -12,7 +12,7 @@ from pointattn.profiling.trial import COLD, FORWARD, OURS, STEP, Case, Trial, is
 from pointattn.profiling.workload import COMPILE, EAGER
 from pointattn.profiling.workloads import MODULES, NETWORKS, WORKLOADS
 from pointattn.profiling.workloads.geometry import POINTNET2
-from pointattn.profiling.workloads.networks import OURS_COMPILED, OURS_GRAPHED
+from pointattn.profiling.workloads.networks import OURS_GRAPHED
 
 BF16, FP32 = "bfloat16", "float32"
 OUR_KERNELS, OUR_FALLBACK = f"{OURS}-triton", f"{OURS}-torch"
@@ -118,10 +118,10 @@ def _geometry(device: torch.device) -> Iterator[Target]:
 
 
 def _networks() -> Iterator[Target]:
-    for name, ours in product(NETWORKS, (OURS, OURS_COMPILED)):
+    for name in NETWORKS:
         case = Case(name, 16, points=4096, dtype=BF16)
         for goal in (LEVEL,) if name.startswith("sca") else (TWICE, HALF_MEMORY):
-            yield _target("Network training step", case, goal, [COMPILE], ours)
+            yield _target("Network training step", case, goal, [COMPILE])
     fits = at_most("memory", 24, " GB", lambda ours, _: ours.peak_bytes and ours.peak_bytes / 1e9)
     yield _target("Network training step", Case("3dlst", 1, points=1_000_000, dtype=BF16), fits)
     for name, bound in _INFERENCE_MS.items():

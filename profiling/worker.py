@@ -59,7 +59,7 @@ class Worker:
                     return fields
                 fields |= update
         except (EOFError, OSError):
-            return self._stop() | fields
+            return fields | self._stop()
         self._stop()
         return fields | {"status": TIMED_OUT, "note": f"stopped after {timeout:.0f} s"}
 

@@ -18,8 +18,8 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *position: Tensor) -> Tensor:
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, *position: Tensor) -> Tensor:
     bias = _bias(*position).to(q.dtype) if position else None
-    heads_first = (x.transpose(1, 2) for x in (q, k, v))
-    return functional.scaled_dot_product_attention(*heads_first, attn_mask=bias).transpose(1, 2)
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return functional.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2)
 
 
 def flex(q: Tensor, k: Tensor, v: Tensor, *position: Tensor) -> Tensor:

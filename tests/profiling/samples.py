@@ -27,7 +27,9 @@ def scripted_workers(monkeypatch, answer):
         def run(self, job, subject, site, timeout):
             self.running = True
             log.append((job.__name__, subject, self, timeout))
-            return {} if job.__name__ == "ceilings" else answer(job.__name__, subject)
+            fields = {} if job.__name__ == "ceilings" else answer(job.__name__, subject)
+            self.running = fields.get("status") != "timed out"
+            return fields
 
         def close(self):
             self.running, self.closed = False, True

@@ -75,7 +75,7 @@ def test_the_table_gives_the_ratio_to_the_best_rival():
 
 
 def test_a_narrow_terminal_keeps_the_ratio_and_whole_lines():
-    console = Console(width=60, record=True, quiet=False)
+    console = Console(width=60, record=True)
     tables.print_results(results_of(*contest()), console)
     assert "1,024 2 ±10% 3e-07 1 flex 5 ±10% 2.50x" in [
         " ".join(line.split()) for line in console.export_text().split("\n")
@@ -109,4 +109,4 @@ def test_targets_have_a_table_and_a_chart_that_survive_storage(tmp_path):
     write_json(results, tmp_path / "results.json")
     stored = read_json(tmp_path / "results.json")
     assert "| point 2x1x1024x16 float32 | speed >= 3x | 2.50x flex (2 ms) | missed |" in tables.markdown(stored)
-    assert charts.draw(stored, tmp_path) == [tmp_path / "targets.png"]
+    assert charts.draw(stored, tmp_path) == [tmp_path / "targets-step.png"]
