@@ -8,8 +8,8 @@ from torch import Tensor
 from pointattn.kernels import device
 
 # The interpreter's cost is in its operations and hardly in their size, so it takes many more rows at once.
-GROUP_VALUES = 2**15 if device.INTERPRETED else 2**10
-SPREAD_VALUES = 2**14 if device.INTERPRETED else 2**8
+_GROUP_VALUES = 2**15 if device.INTERPRETED else 2**10
+_SPREAD_VALUES = 2**14 if device.INTERPRETED else 2**8
 _SPREAD_USES = 8
 
 
@@ -34,7 +34,7 @@ def neighbor_spread(grad: Tensor, index: Tensor, winners: Tensor | None, weight:
     sources = index.to(number.dtype) + number[:rows:points, None, None]
     sources, uses = sources.masked_fill_((index < 0) | (index >= points), rows).flatten().sort(stable=True)
     width = _tile_width(channels)
-    height = SPREAD_VALUES // width
+    height = _SPREAD_VALUES // width
     device.launch(
         _spread_kernel, triton.cdiv(rows, height) * triton.cdiv(channels, width), out.device,
         grad, winners, None if weight is None else weight.contiguous(), uses, torch.searchsorted(sources, number), out,
@@ -46,7 +46,7 @@ def neighbor_spread(grad: Tensor, index: Tensor, winners: Tensor | None, weight:
 def _reduce(features: Tensor, index: Tensor, weight: Tensor | None, out: Tensor, winners: Tensor | None) -> None:
     batch, queries, channels = out.shape
     width = _tile_width(channels)
-    height = GROUP_VALUES // width
+    height = _GROUP_VALUES // width
     device.launch(
         _reduce_kernel, triton.cdiv(batch * queries, height) * triton.cdiv(channels, width), out.device,
         features, index, weight, out, winners, batch * queries, queries, features.shape[1], channels, index.shape[2],
@@ -80,25 +80,20 @@ def _reduce_kernel(
     features += row // queries * batch_stride + channel * channel_stride
     index += row // queries * index_batch_stride + row % queries * index_row_stride
     result = tl.full((ROWS, CHANNELS), 0, tl.float32)
-    winner = tl.full((ROWS, CHANNELS), 0, tl.int32)
-    empty = tl.full((ROWS, 1), True, tl.int1)
-    invalid = ~empty
+    winner = tl.full((ROWS, CHANNELS), -1, tl.int32)
     for slot in tl.range(k, loop_unroll_factor=2):
-        source = tl.load(index, row < rows, -1).to(tl.int64)
-        index += index_slot_stride
-        present = (source >= 0) & (source < points)
-        value = tl.load(features + source * row_stride, present & (channel < channels), 0).to(tl.float32)
+        source = tl.load(index + tl.cast(slot, tl.int64) * index_slot_stride, row < rows, -1).to(tl.int64)
+        present = source != -1
+        # An index out of range cannot raise without a wait for the GPU, and must not pass for a result.
+        readable = (source >= 0) & (source < points) & (channel < channels)
+        value = tl.load(features + source * row_stride, readable, float("nan")).to(tl.float32)
         if weight is None:
             # The first value wins, then any larger one, and the first NaN for good.
-            wins = present & (empty | (~(value <= result) & (result == result)))
+            wins = present & ((winner < 0) | (~(value <= result) & (result == result)))
             result = tl.where(wins, value, result)
             winner = tl.where(wins, slot, winner)
-            empty &= ~present
         else:
-            result += value * tl.load(weight + row * k + slot, present, 0)
-        invalid |= ~present & (source != -1)
-    # An index out of range cannot raise without a wait for the GPU, and must not pass for a result.
-    result = tl.where(invalid, float("nan"), result)
+            result += tl.where(present, value, 0) * tl.load(weight + row * k + slot, row < rows, 0)
     inside = (row < rows) & (channel < channels)
     tl.store(out + row * channels + channel, result, inside)
     if winners is not None:
@@ -114,15 +109,14 @@ def _spread_kernel(
     """Row r sums over `uses[use_bounds[r] : use_bounds[r + 1]]`, which are positions in the flattened index."""
     row, channel = _tile(channels, ROWS, CHANNELS)
     begin, end = tl.load(use_bounds + row, row < rows, 0), tl.load(use_bounds + row + 1, row < rows, 0)
-    position = begin[:, None, None] + tl.arange(0, USES)[None, :, None]
     across = channel[None, None, :]
     cloud = tl.load(uses + begin, begin < end, 0)[:, None, None] // K // queries
     grad += cloud * (batch_stride - queries.to(tl.int64) * row_stride) + across * channel_stride
     total = tl.full((ROWS, USES, CHANNELS), 0, tl.float32)
-    for _ in range(0, tl.max(end - begin), USES):
+    for done in range(0, tl.max(end - begin), USES):
+        position = begin[:, None, None] + done + tl.arange(0, USES)[None, :, None]
         used = position < end[:, None, None]
         use = tl.load(uses + position, used, 0)
-        position += USES
         value = tl.load(grad + use // K * row_stride, used & (across < channels), 0).to(tl.float32)
         if weight is None:
             winner = tl.load(winners + use // K * channels + across, used & (across < channels), 0)

@@ -41,6 +41,9 @@ def _sort_bitonic(keys: tl.tensor, rank: tl.tensor, falling: tl.tensor, BITS: tl
     for bit in tl.static_range(BITS - 1, -1, -1):
         pairs = tl.reshape(keys, (1 << bit, 2, keys.numel >> (bit + 1)))
         partner = tl.reshape(tl.sum(pairs, 1, keep_dims=True) - pairs, keys.shape)
-        takes_higher = (((rank >> bit) ^ falling) & 1) != 0
-        keys = tl.where((partner > keys) == takes_higher, partner, keys)
+        if bit < 3:  # one thread holds both, and this way they share a comparison
+            swaps = tl.where((rank >> bit) & 1 != 0, partner > keys, keys > partner) != (falling & 1 != 0)
+        else:
+            swaps = (partner > keys) == (((rank >> bit) ^ falling) & 1 != 0)
+        keys = tl.where(swaps, partner, keys)
     return keys

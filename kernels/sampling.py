@@ -18,12 +18,13 @@ from pointattn.kernels.spatial import (
     load_xyz,
     squared_distance,
     squared_gap,
+    without_nan,
 )
 
 # The sizes that one program holds, and its warps.
-WARPS = {256: 1, 1024: 4, 2048: 4, 4096: 8, 8192: 8, 16384: 8}
+_WARPS = {256: 1, 1024: 4, 2048: 4, 4096: 8, 8192: 8, 16384: 16}
 # Larger clouds are cut into at most this many cells, each a multiple of the block.
-_CELLS, CELL_BLOCK = 1024, 1024
+_CELLS, _CELL_BLOCK = 1024, 1024
 
 # In place of a squared distance to the samples so far. By their bits these lose to any real one, in this order.
 _NOT_FINITE, _TAKEN = tl.constexpr(-2.0), tl.constexpr(-1.0)
@@ -37,16 +38,20 @@ def farthest_point_sample(
     batch = Batch(xyz, bounds)
     samples = clouds_of(index if sample_bounds is None else index[None], sample_bounds)
     shared = (batch.xyz, batch.clouds, index, samples, start)
-    for size, warps in WARPS.items():
+    for size, warps in _WARPS.items():
         if longest <= size:
-            return device.launch(_resident_kernel, batch.count, xyz.device, *shared, POINTS=size, num_warps=warps)
-    cell = CELL_BLOCK * triton.cdiv(longest, CELL_BLOCK * (_CELLS - 1))
+            registers = min(255, 2048 // warps)  # all of them: left alone, the compiler spills to fit a second program
+            return device.launch(
+                _resident_kernel, batch.count, xyz.device, *shared,
+                POINTS=size, THREADS=32 * warps, num_warps=warps, maxnreg=registers,
+            )  # fmt: skip
+    cell = _CELL_BLOCK * triton.cdiv(longest, _CELL_BLOCK * (_CELLS - 1))
     curve = spatial.sort_along_curve(batch, spatial.measure(batch))
     points, boxes = spatial.build_tree(batch.xyz, curve, cell, levels=1)
     nearest = torch.where(points[:3].isfinite().all(0), INF.value, _NOT_FINITE.value).float()
     device.launch(
         _cell_kernel, batch.count, xyz.device, *shared, points, boxes, nearest,
-        batch.rows, cell, CELLS=_CELLS, BLOCK=CELL_BLOCK, num_warps=8,
+        batch.rows, cell, CELLS=_CELLS, BLOCK=_CELL_BLOCK, num_warps=8,
     )  # fmt: skip
 
 
@@ -59,29 +64,45 @@ def _farthest(nearest: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]
 
 
 @triton.jit
-def _approach(nearest: tl.tensor, squared: tl.tensor, is_pick: tl.tensor) -> tl.tensor:
-    return tl.where(is_pick, _TAKEN, tl.where(squared < nearest, squared, nearest))
+def _farthest_held(nearest: tl.tensor, THREADS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """The same for a whole cloud. Each thread searches its own rows first, so no row number needs a register."""
+    bits = tl.reshape(nearest, (nearest.numel // THREADS, THREADS)).to(tl.int32, bitcast=True)
+    top = tl.max(bits, 0)
+    turn = tl.min(tl.where(bits == top[None, :], tl.arange(0, bits.shape[0])[:, None], bits.shape[0]), 0)
+    return _farthest(top.to(tl.float32, bitcast=True), turn * THREADS + tl.arange(0, THREADS))
 
 
 @triton.jit(do_not_specialize=["start"])
 def _resident_kernel(
-    xyz: tl.tensor, clouds: Clouds, index: tl.tensor, samples: Clouds, start: tl.tensor, POINTS: tl.constexpr
-) -> None:
-    """The cloud stays in registers. At the largest size z does not fit, and comes from the cache."""
+    xyz: tl.tensor, clouds: Clouds, index: tl.tensor, samples: Clouds, start: tl.tensor,
+    POINTS: tl.constexpr, THREADS: tl.constexpr,
+) -> None:  # fmt: skip
+    """The cloud stays in registers. The largest size fills them all, and some of it spills to the cache."""
     first, end = cloud_rows(clouds, tl.program_id(0))
-    first_sample, sample_end = cloud_rows(samples, tl.program_id(0))
+    sample, sample_end = cloud_rows(samples, tl.program_id(0))
+    first_sample, base = sample, 0 if clouds.bounds is None else first
     xyz += 3 * first.to(tl.int64)
     row = tl.arange(0, POINTS)
-    size = end - first
-    x, y, z = load_xyz(xyz, row, row < size)
-    nearest = tl.where(is_finite(x, y, z), INF, _NOT_FINITE)  # the padding's rows are the highest, so it comes last
-    pick = start
-    for sample in range(first_sample, sample_end):
-        tl.store(index + sample, pick + (0 if clouds.bounds is None else first))
-        if POINTS > 8192:
-            z = tl.load(xyz + 3 * row + 2, row < size, INF)
-        nearest = _approach(nearest, squared_distance((x, y, z), load_xyz(xyz, pick, True)), row == pick)
-        _, pick = _farthest(nearest, row)
+    x, y, z = load_xyz(xyz, row, row < end - first)
+    finite = is_finite(x, y, z)
+    nearest = tl.where(finite, INF, _NOT_FINITE)  # the padding's rows are the highest, so it comes last
+    x, y, z = tl.where(finite, x, 0), tl.where(finite, y, 0), tl.where(finite, z, 0)
+    top, pick = tl.full((), 1, tl.int32), start
+    while (sample < sample_end) & (top > 0):
+        tl.store(index + sample, base + pick)
+        nearest = tl.minimum(nearest, squared_distance((x, y, z), without_nan(load_xyz(xyz, pick, True))))
+        top, pick = _farthest_held(nearest, THREADS)
+        sample += 1
+    if sample < sample_end:
+        # Only copies of the samples are left, at a distance of 0 like the samples, which must now be told apart.
+        tl.debug_barrier()
+        for other in range(first_sample, sample_end):
+            if other < sample:
+                pick = (tl.load(index + other) - base).to(tl.int32)
+            else:
+                _, pick = _farthest_held(nearest, THREADS)
+                tl.store(index + other, base + pick)
+            nearest = tl.where(row == pick, _TAKEN, nearest)
 
 
 @triton.jit(do_not_specialize=["start", "total"])
@@ -112,7 +133,8 @@ def _cell_kernel(
                 inside = (at >= first) & (at < end)
                 x, y, z, row = load_points(points, total, at, inside)
                 nearest = tl.load(distances + at, inside, _TAKEN)
-                nearest = _approach(nearest, squared_distance((x, y, z), centre), row == pick)
+                squared = squared_distance((x, y, z), centre)
+                nearest = tl.where(row == pick, _TAKEN, tl.where(squared < nearest, squared, nearest))
                 tl.store(distances + at, nearest, inside)
                 block_top, block_row = _farthest(nearest, row)
                 wins = (block_top > top) | ((block_top == top) & (block_row < top_row))

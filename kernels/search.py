@@ -25,13 +25,14 @@ from pointattn.kernels.spatial import (
     squared_distance,
     squared_gap,
     tile_rows,
+    without_nan,
 )
 
 # Clouds up to these sizes are scanned, which takes one launch and no sort.
-KNN_SCAN_POINTS = 1024
-BALL_SCAN_POINTS = 8192
+_KNN_SCAN_POINTS = 1024
+_BALL_SCAN_POINTS = 4096
 # Keys in a tile. One warp runs a program, so that it needs no barrier. The interpreter prefers fewer, larger steps.
-TILE_KEYS = 2**13 if device.INTERPRETED else 2**8
+_TILE_KEYS = 2**13 if device.INTERPRETED else 2**8
 # A larger k takes several searches, each beginning above the last one's keys.
 _MOST_SLOT_BITS = 8
 
@@ -48,9 +49,9 @@ def ball_query(
 ) -> None:
     """Fill `index`, (..., queries, k)."""
     limit = min(radius * radius, torch.finfo(torch.float32).max)
-    if xyz.shape[-2] > BALL_SCAN_POINTS:
+    if xyz.shape[-2] > _BALL_SCAN_POINTS:
         return _search(xyz, queries, bounds, query_bounds, limit, index, None)
-    points, centres, rows = Batch(xyz, bounds), Batch(queries, query_bounds), TILE_KEYS // 32
+    points, centres, rows = Batch(xyz, bounds), Batch(queries, query_bounds), _TILE_KEYS // 32
     device.launch(
         _ball_scan_kernel, centres.tiles(rows), xyz.device,
         points.xyz, points.clouds, centres.xyz, centres.clouds, index, limit, index.shape[-1],
@@ -70,7 +71,7 @@ def _search(
     centres = points if is_self else Batch(queries, query_bounds)
     tree: tuple[Tensor, ...] = (points.xyz,)
     order = homes = None
-    if limit is not None or length > KNN_SCAN_POINTS:
+    if limit is not None or length > _KNN_SCAN_POINTS:
         extent = spatial.measure(points)
         curve = spatial.sort_along_curve(points, extent)
         tree = spatial.build_tree(points.xyz, curve, leaf, _levels(length, leaf))
@@ -79,9 +80,9 @@ def _search(
             codes, order = spatial.sort_along_curve(centres, extent)
             homes = torch.searchsorted(curve.codes, codes, out_int32=True)
     device.launch(
-        _search_kernel, centres.tiles(TILE_KEYS // leaf), xyz.device,
+        _search_kernel, centres.tiles(_TILE_KEYS // leaf), xyz.device,
         tree, points.clouds, points.rows, centres.xyz, centres.clouds, order, homes, index, distance, limit, k,
-        SLOT_BITS=slot_bits, LEAF=leaf, QUERIES=TILE_KEYS // leaf, REPEATS=k > 2**slot_bits, num_warps=1,
+        SLOT_BITS=slot_bits, LEAF=leaf, QUERIES=_TILE_KEYS // leaf, REPEATS=k > 2**slot_bits, num_warps=1,
     )  # fmt: skip
 
 
@@ -109,15 +110,15 @@ def _search_kernel(
     asked = row < query_end
     if order is not None:
         row = tl.load(order + row, asked, 0)
-    centre = load_xyz(queries, row, asked)
+    centre = without_nan(load_xyz(queries, row, asked))
     home = first + tl.minimum(QUERIES, query_end - first) // 2
     if homes is not None:
         home = tl.minimum(tl.load(homes + home), end - 1)
     span = (start, end, total, home)
 
     rank = slot_ranks(SLOT_BITS)
-    missing = _no_key(QUERIES, limit)
-    floor = missing * 0 - 1
+    missing = _no_key(limit)
+    floor = tl.full((1, QUERIES), -1, missing.dtype)
     for done in range(0, k, SLOTS):
         # A query that is not finite finds nothing, and must not keep the others searching.
         worst = tl.where(is_finite(centre[0], centre[1], centre[2]), missing, -1)
@@ -125,18 +126,18 @@ def _search_kernel(
         goal = (centre, floor, rank, rank < k - done)
         if order is None:
             for tile in range(start, end, LEAF):
-                at = tile + tl.arange(0, LEAF)[:, None]
-                x, y, z = load_xyz(tree[0], at, at < end)
-                best, worst = _take((x, y, z, at), best, worst, goal, limit, SLOT_BITS, REPEATS)
+                at = tile + _slots(LEAF, QUERIES)
+                points = load_xyz(tree[0], at, at < end)
+                best, worst = _take((points[0], points[1], points[2], at), best, worst, goal, limit, SLOT_BITS, REPEATS)
         else:
             best, worst = _visit(tree, span, -1, best, worst, goal, limit, len(tree) - 1, LEAF, SLOT_BITS, REPEATS)
         floor = worst
         place = row.to(tl.int64) * k + done + rank
         wanted = asked & (rank < k - done)
         found = best.to(tl.int32) - (start if clouds.bounds is None else 0)
-        tl.store(index + place, tl.where(best < missing, found, -1), wanted)
+        _store_tile(index + place, tl.where(best < missing, found, -1), wanted)
         if distance is not None:
-            tl.store(distance + place, tl.sqrt_rn((best >> 32).to(tl.int32).to(tl.float32, bitcast=True)), wanted)
+            _store_tile(distance + place, tl.sqrt_rn((best >> 32).to(tl.int32).to(tl.float32, bitcast=True)), wanted)
 
 
 @triton.jit
@@ -148,19 +149,20 @@ def _visit(
     """Searches a node's children, which are `tree[LEVEL]`, the most promising first. The root is `parent` -1."""
     start, end, total, home = span
     if LEVEL == 0:
-        at = parent * LEAF + tl.arange(0, LEAF)[:, None]
+        at = parent * LEAF + _slots(LEAF, best.shape[1])
         points = load_points(tree[0], total, at, (at >= start) & (at < end))
         best, worst = _take(points, best, worst, goal, limit, SLOT_BITS, REPEATS)
     else:
         ROWS: tl.constexpr = LEAF * FAN ** (LEVEL - 1)
         size = (total - 1) // ROWS + 1
         eldest = tl.where(parent < 0, start // ROWS, parent * FAN).to(tl.int32)
-        child = tl.arange(0, FAN)[:, None]
+        child = tl.arange(0, FAN)
         node = eldest + child
-        boxes = load_boxes(tree[LEVEL], size, node, (node >= start // ROWS) & (node < (end + ROWS - 1) // ROWS))
-        keys = _key(squared_gap(goal[0], boxes), boxes[3], limit)
+        ours = (node >= start // ROWS) & (node < (end + ROWS - 1) // ROWS)
+        boxes = load_boxes(tree[LEVEL], size, node[:, None], ours[:, None])
+        keys = _key(tl.min(squared_gap(goal[0], boxes), 1), tl.reshape(boxes[3], (FAN,)), limit)
         # One int32 holds a child's lowest key, rounded down, and its number. The queries' own box goes first.
-        queue = tl.min(tl.where(keys < worst, _leading(keys) & -FAN | child, NO_ROW), 1, keep_dims=True)
+        queue = tl.where(keys < _no_key(limit), _leading(keys) & -FAN | child, NO_ROW)
         if limit is None:
             queue = tl.where((node == home // ROWS) & (queue < NO_ROW), child - FAN, queue)
         head = tl.min(queue)
@@ -180,9 +182,11 @@ def _take(
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Merges a tile of points into each query's `best` keys. `worst` is the one that a new key has to beat."""
     centre, floor, rank, wanted = goal
-    keys = _key(squared_distance(centre, points), points[3], limit)
+    TILE: tl.constexpr = (points[0].numel // best.shape[1], best.shape[1])
+    x, y, z = tl.reshape(points[0], TILE), tl.reshape(points[1], TILE), tl.reshape(points[2], TILE)
+    keys = _key(squared_distance(centre, (x, y, z)), tl.reshape(points[3], TILE), limit)
     if REPEATS:
-        keys = tl.where(keys > floor, keys, _no_key(1, limit))
+        keys = tl.where(keys > floor, keys, _no_key(limit))
     if keys.shape[0] == best.shape[0]:
         if tl.max((keys < worst).to(tl.int32)) > 0:
             best = merge_tile(best, keys, rank, SLOT_BITS)
@@ -190,10 +194,25 @@ def _take(
     else:  # few slots seldom change, so keys enter one at a time
         key = tl.min(keys, 0, keep_dims=True)
         while tl.max((key < worst).to(tl.int32)) > 0:
-            best = merge_one(best, tl.where(key < worst, key, _no_key(1, limit)), rank, SLOT_BITS)
+            best = merge_one(best, tl.where(key < worst, key, _no_key(limit)), rank, SLOT_BITS)
             worst = tl.minimum(worst, tl.max(tl.where(wanted, best, -1), 0, keep_dims=True))
-            key = tl.min(tl.where(keys > key, keys, _no_key(1, limit)), 0, keep_dims=True)
+            key = tl.min(tl.where(keys > key, keys, _no_key(limit)), 0, keep_dims=True)
     return best, worst
+
+
+@triton.jit
+def _slots(LEAF: tl.constexpr, QUERIES: tl.constexpr) -> tl.tensor:
+    """A flattened (LEAF, QUERIES) tile's rows.
+
+    A flat load or store gives each thread keys of one query. For one with two axes, some versions of Triton deal a
+    query's keys to different threads, and then every exchange is a shuffle.
+    """
+    return tl.arange(0, LEAF * QUERIES) // QUERIES
+
+
+@triton.jit
+def _store_tile(target: tl.tensor, values: tl.tensor, wanted: tl.tensor) -> None:
+    tl.store(tl.ravel(target), tl.ravel(values), tl.ravel(wanted))
 
 
 @triton.jit
@@ -208,8 +227,8 @@ def _key(squared: tl.tensor, row: tl.tensor, limit: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _no_key(QUERIES: tl.constexpr, limit: tl.tensor) -> tl.tensor:
-    return _key(tl.full((1, QUERIES), INF, tl.float32), 0, limit)
+def _no_key(limit: tl.tensor) -> tl.tensor:
+    return _key(tl.full((), INF, tl.float32), 0, limit)
 
 
 @triton.jit
@@ -236,9 +255,11 @@ def _ball_scan_kernel(
     tile = start
     while (tile < end) & (tl.min(filled) < k):
         inside = squared_distance(centre, load_xyz(xyz, tile + lane, tile + lane < end)) < limit
+        found = tile + lane - (start if clouds.bounds is None else 0)
         slot = filled + tl.cumsum(inside.to(tl.int32), 1) - 1
-        tl.store(index + slot, tile + lane - (start if clouds.bounds is None else 0), inside & (slot < k))
+        _store_tile(index + slot, tl.broadcast_to(found, slot.shape), inside & (slot < k))
         filled += tl.sum(inside.to(tl.int32), 1, keep_dims=True)
         tile += POINTS
     for done in range(0, k, POINTS):
-        tl.store(index + done + lane, -1, (done + lane >= filled) & (done + lane < k))
+        unused = (done + lane >= filled) & (done + lane < k)
+        _store_tile(index + done + lane, tl.full(unused.shape, -1, tl.int64), unused)

@@ -124,6 +124,13 @@ def is_finite(x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def without_nan(point: tl.tuple) -> tuple[tl.tensor, ...]:
+    """Coordinates that are not finite become +inf, which is infinitely far from all that is finite."""
+    x, y, z = point
+    return tl.where(tl.abs(x) < INF, x, INF), tl.where(tl.abs(y) < INF, y, INF), tl.where(tl.abs(z) < INF, z, INF)
+
+
+@triton.jit
 def squared_distance(point: tl.tuple, other: tl.tuple) -> tl.tensor:
     """Always rounded in the same way, so that no point is nearer than its box."""
     x, y, z = point[0] - other[0], point[1] - other[1], point[2] - other[2]

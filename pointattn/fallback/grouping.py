@@ -12,7 +12,7 @@ def neighbor_max(features: Tensor, index: Tensor, out: Tensor, winners: Tensor |
     """Fill `out`, and `winners` with the slot that gave each maximum."""
     k, channels = index.shape[2], features.shape[2]
     table, rows = _table(features), _rows(index, features.shape[1])
-    present = (index >= 0).flatten(0, 1)
+    present = (index != -1).flatten(0, 1)
     countdown = torch.arange(k, 0, -1, dtype=table.dtype, device=table.device)[:, None, None]
     # A missing neighbour repeats the first present one, and counts as its slot.
     first = present.byte().argmax(1, keepdim=True)
@@ -44,20 +44,25 @@ def neighbor_spread(grad: Tensor, index: Tensor, winners: Tensor | None, weight:
     rows = _rows(index, points)
     grad = grad.flatten(0, 1).to(torch.promote_types(grad.dtype, torch.float32))
     total = grad.new_zeros(batch * points + 1, channels)
-    # On a GPU only index_put_ adds in a fixed order. On a CPU it is the slow one, and the only one that does not.
-    if winners is not None:
-        sources = rows.gather(1, winners.flatten(0, 1).long())
-        if grad.is_cpu:
-            total.scatter_add_(0, sources, grad)
-        else:
-            total.index_put_((sources, torch.arange(channels, device=grad.device)), grad, accumulate=True)
-    elif weight is not None:
-        for sources, share in zip(rows.T, weight.flatten(0, 1).T, strict=True):
-            if grad.is_cpu:
-                total.index_add_(0, sources, grad * share[:, None])
-            else:
-                total.index_put_((sources,), grad * share[:, None], accumulate=True)
+    step = max(1, (_CPU_CHUNK // 4 if grad.is_cpu else _DEVICE_CHUNK) // channels)
+    channel = torch.arange(channels, device=grad.device)
+    for begin in range(0, len(rows), step):
+        chunk = slice(begin, begin + step)
+        if winners is not None:
+            targets = (channels * rows[chunk]).gather(1, winners.flatten(0, 1)[chunk].long()).add_(channel)
+            _add_at(total.view(-1), targets.flatten(), grad[chunk].flatten())
+        elif weight is not None:
+            shares = weight.flatten(0, 1)[chunk, :, None] * grad[chunk, None]
+            _add_at(total, rows[chunk].flatten(), shares.flatten(0, 1))
     out.copy_(total[:-1].view_as(out))
+
+
+def _add_at(total: Tensor, rows: Tensor, values: Tensor) -> None:
+    """Each branch is the one that adds in a fixed order on its device."""
+    if total.is_cpu:
+        total.index_add_(0, rows, values)
+    else:
+        total.index_put_((rows,), values, accumulate=True)
 
 
 def _table(features: Tensor) -> Tensor:
@@ -67,6 +72,8 @@ def _table(features: Tensor) -> Tensor:
 
 
 def _rows(index: Tensor, points: int) -> Tensor:
-    """(batch * queries, k): the index as rows of the table."""
+    """(batch * queries, k): the index as rows of the table. One out of range lies past the table, and raises."""
     first = points * torch.arange(len(index), device=index.device)[:, None, None]
-    return torch.where(index < 0, len(index) * points, first + index).flatten(0, 1)
+    return torch.where((index >= 0) & (index < points), first + index, len(index) * points + (index != -1)).flatten(
+        0, 1
+    )

@@ -12,6 +12,8 @@ from pointattn.fallback.padded import padded_batches
 _CPU_CHUNK, _DEVICE_CHUNK = 2**16, 2**23
 # An accelerator scans this many points sooner than the host searches a tree.
 _DEVICE_SCAN_POINTS = 2**15
+# A CPU scans this many sooner than a tree finds even a small ball.
+_BALL_SCAN_POINTS = 512
 
 
 def knn(
@@ -40,7 +42,7 @@ def ball_query(
     k = index.shape[-1]
     for points, centres in padded_batches((xyz, bounds), (queries, query_bounds)):
         batch, query_batch = points.read(xyz), centres.read(queries)
-        if _scans(batch, query_batch, cpu_points=_ball_scan_points(k)):
+        if _scans(batch, query_batch, cpu_points=_BALL_SCAN_POINTS):
             found = _scan_ball(batch, query_batch, radius, k)
         else:
             clouds = zip(batch.cpu(), query_batch.cpu(), strict=True)
@@ -54,18 +56,21 @@ def _scans(xyz: Tensor, queries: Tensor, cpu_points: int) -> bool:
     return points <= (cpu_points if xyz.is_cpu else _DEVICE_SCAN_POINTS) or count <= 8 or points * count <= 2**13
 
 
-def _ball_scan_points(k: int) -> int:
-    return 512 + 48 * k
-
-
 def _split_ball(xyz: Tensor, queries: Tensor, radius: float, k: int) -> Tensor:
-    """One cloud on the CPU. A tree lists the balls that hold few points; fuller ones try each half of the index range.
+    """One cloud on the CPU. Balls that hold few points are listed; fuller ones try each half of the index range.
 
-    So the cost follows k, and not the size of the balls.
+    So the cost follows k, and not the size of the balls. A few probes guess that size, which only affects speed.
     """
-    if _scans(xyz[None], queries[None], _ball_scan_points(k)):
+    if _scans(xyz[None], queries[None], cpu_points=4 * k):
         return _scan_ball(xyz[None], queries[None], radius, k)[0]
-    found, crowded = (torch.from_numpy(result) for result in tree.within(xyz.numpy(), queries.numpy(), radius, k))
+    probes = _squared_distances(xyz[None], queries[None, :: 1 + len(queries) // 9][:, :8])
+    typical = sum(int(squared.lt_(radius * radius).sum()) for _, squared in probes) // 8
+    if typical > 2 * k:
+        found, crowded = torch.full((len(queries), k), -1, device="cpu"), torch.arange(len(queries), device="cpu")
+    elif len(xyz) <= _BALL_SCAN_POINTS + 64 * typical:
+        return _scan_ball(xyz[None], queries[None], radius, k)[0]
+    else:
+        found, crowded = (torch.from_numpy(result) for result in tree.within(xyz.numpy(), queries.numpy(), radius, k))
     if len(crowded):
         half = len(xyz) // 2
         found[crowded] = _split_ball(xyz[:half], queries[crowded], radius, k)
@@ -91,15 +96,15 @@ def _scan_nearest(xyz: Tensor, queries: Tensor, index: Tensor, distance: Tensor)
 
 def _scan_ball(xyz: Tensor, queries: Tensor, radius: float, k: int) -> Tensor:
     index = xyz.new_full((*queries.shape[:2], k), -1, dtype=torch.int64)
-    ranks = torch.arange(1, k + 1, dtype=torch.int32, device=xyz.device)
+    ranks = torch.arange(1, k + 1, dtype=xyz.dtype, device=xyz.device)
     for chunk, squared in _squared_distances(xyz, queries):
-        inside = squared.lt_(radius * radius).cumsum(-1, dtype=torch.int32)
+        inside = squared.lt_(radius * radius).cumsum_(-1)
         index[chunk] = torch.searchsorted(inside, ranks.expand(*inside.shape[:2], k).contiguous())
     return index.masked_fill_(index == xyz.shape[1], -1)
 
 
 def _squared_distances(xyz: Tensor, queries: Tensor) -> Iterator[tuple[tuple[slice, slice], Tensor]]:
-    """Chunks of (clouds, queries), each with its (clouds, queries, points) squared distances."""
+    """Chunks of (clouds, queries), each with its (clouds, queries, points) squared distances, in one buffer."""
     if not (xyz.numel() and queries.numel()):
         return
     rows = max(1, (_CPU_CHUNK if xyz.is_cpu else _DEVICE_CHUNK) // xyz.shape[1])
@@ -108,8 +113,10 @@ def _squared_distances(xyz: Tensor, queries: Tensor) -> Iterator[tuple[tuple[sli
         xyz.permute(2, 0, 1).contiguous()[:, :, None],
         queries.permute(2, 0, 1).contiguous()[..., None],
     )
+    buffer = xyz.new_empty(0)
     for cloud in range(0, len(xyz), clouds):
         for row in range(0, queries.shape[1], rows):
             chunk = slice(cloud, cloud + clouds), slice(row, row + rows)
-            x, y, z = planes[:, chunk[0]] - query_planes[:, chunk[0], chunk[1]]
+            here, centres = planes[:, chunk[0]], query_planes[:, chunk[0], chunk[1]]
+            x, y, z = torch.sub(here, centres, out=buffer.resize_(3, *centres.shape[1:3], xyz.shape[1]))
             yield chunk, x.mul_(x).addcmul_(y, y).addcmul_(z, z)

@@ -19,6 +19,10 @@ class Tree:
         self.index = np.append(kept, -1)  # the tree's name for a missing neighbour is its size
         self.tree = KDTree(xyz[kept], leafsize=16, balanced_tree=False, compact_nodes=False)
 
+    def rows(self) -> NDArray:
+        """The points' indices, leaf by leaf."""
+        return self.index[self.tree.indices]
+
     def query(self, queries: NDArray, k: int, radius: float = np.inf) -> tuple[NDArray, NDArray]:
         """The distances and indices of the k nearest within a radius, both (queries, k), ties in any order."""
         workers = min(torch.get_num_threads(), 1 + len(queries) // 1024)
@@ -30,7 +34,8 @@ def nearest(xyz: NDArray, queries: NDArray, k: int) -> tuple[NDArray, NDArray]:
     """The index and the distance of the k nearest points, both (queries, k)."""
     tree = Tree(xyz, k)
     index, distance = np.full((len(queries), k), -1), np.full((len(queries), k), np.inf, np.float32)
-    pending, asked = _nearby_together(queries), k + 1
+    is_self = tree.size == len(queries) and np.array_equal(xyz, queries)
+    pending, asked = tree.rows() if is_self else _nearby_together(queries), k + 1
     while len(pending):
         unsettled = []
         for rows in _chunks(pending, asked):
@@ -75,8 +80,7 @@ def _nearby_together(queries: NDArray) -> NDArray:
     """The finite queries. Many are put in a spatial order, so that one finds the last one's nodes in the cache."""
     if len(queries) < 2**15:
         return np.flatnonzero(_finite(queries))
-    tree = Tree(queries, len(queries))
-    return tree.index[tree.tree.indices]
+    return Tree(queries, len(queries)).rows()
 
 
 def _chunks(rows: NDArray, width: int) -> list[NDArray]:

@@ -17,6 +17,9 @@ from pointattn.ops.grouping import NEIGHBOR_MAX, NEIGHBOR_SUM, check_index_range
 from pointattn.packing import Packing
 from pointattn.reference import geometry as reference
 
+# The searches number the rows of a batch in 32 bits.
+MAX_POINTS = 10**9
+
 
 class Neighbors(NamedTuple):
     """The result of `knn`, both (..., queries, k). A missing neighbour has index -1 and distance inf."""
@@ -39,7 +42,7 @@ def farthest_point_sample(
         (clouds, count), or (count.total,) if `count` is a Packing.
     """
     clouds = check_clouds("xyz", xyz, packing, 3)
-    check_float("xyz", xyz, xyz.device)
+    _check_coordinates("xyz", xyz, xyz.device)
     start = _check_integer("start", start, 0)
     samples = count if isinstance(count, Packing) else None
     size = count.total if isinstance(count, Packing) else _check_integer("count", count, 0)
@@ -140,9 +143,8 @@ def interpolate(
     check_float("features", features, xyz.device)
     (features,) = autocast_features(features=features)
     index, distance = knn(xyz, queries, 3, packing=packing, query_packing=query_packing)
-    missing = index < 0
-    weight = (distance.masked_fill(missing, 0).square() + 1e-8).reciprocal().masked_fill(missing, 0)
-    weight = weight / weight.sum(-1, keepdim=True).masked_fill(missing[..., :1], 1)
+    weight = (distance.square() + 1e-8).reciprocal()  # 0 for a missing neighbour
+    weight = weight / weight.sum(-1, keepdim=True).clamp(min=torch.finfo(weight.dtype).tiny)
     table, rows = _batched(*_alike(features, index, query_packing))
     weight = weight.reshape(rows.shape).to(torch.promote_types(features.dtype, torch.float32))
     backend = current_backend()
@@ -206,10 +208,16 @@ def _check_search(
     """Both coordinates in one dtype, and the packing of the queries."""
     clouds = check_clouds("xyz", xyz, packing, 3)
     query_packing = check_queries("queries", queries, clouds, packing, query_packing, 3)
-    check_float("xyz", xyz, xyz.device)
-    check_float("queries", queries, xyz.device)
+    _check_coordinates("xyz", xyz, xyz.device)
+    _check_coordinates("queries", queries, xyz.device)
     dtype = _coordinate_dtype(xyz, queries)
     return xyz.to(dtype), queries.to(dtype), query_packing
+
+
+def _check_coordinates(name: str, xyz: Tensor, device: torch.device) -> None:
+    check_float(name, xyz, device)
+    if xyz.numel() > 3 * MAX_POINTS:
+        raise ValueError(f"{name} may hold {MAX_POINTS:,} points in all its clouds; got {xyz.numel() // 3:,}")
 
 
 def _check_grouping(features: Tensor, index: Tensor) -> None:

@@ -1,0 +1,61 @@
+"""What the geometry tests share."""
+
+import contextlib
+from unittest import mock
+
+import pytest
+import torch
+
+from pointattn import use_backend
+from tests.support import DEVICE
+
+# Each backend changes its method with the size of a cloud. These settings bring every method down to small ones.
+PATHS = {
+    "reference": {},
+    "torch": {},
+    "torch-indexed": {
+        "pointattn.fallback.search._scans": lambda xyz, queries, cpu_points: (
+            min(xyz.shape[1], 9 * queries.shape[1]) < 9
+        ),
+        "pointattn.fallback.search._BALL_SCAN_POINTS": -(10**9),
+        "pointattn.fallback.sampling._CELL_POINTS": 0,
+        "pointattn.fallback.sampling._CELL_SAMPLES": 0,
+    },
+    "torch-accelerator": {"torch.Tensor.is_cpu": False},
+    "triton": {},
+    "triton-indexed": {
+        "pointattn.kernels.search._KNN_SCAN_POINTS": 0,
+        "pointattn.kernels.search._BALL_SCAN_POINTS": 0,
+        "pointattn.kernels.sampling._WARPS": {},
+        "pointattn.kernels.sampling._CELL_BLOCK": 64,
+    },
+}
+FAST_PATHS = [name for name in PATHS if name != "reference"]
+
+
+@contextlib.contextmanager
+def on_path(name):
+    backend = name.split("-")[0]
+    if backend == "triton":
+        pytest.importorskip("triton")
+    with contextlib.ExitStack() as stack, use_backend(backend):
+        for target, value in PATHS[name].items():
+            stack.enter_context(mock.patch(target, value))
+        yield
+
+
+def assert_matches_reference(call, **tolerances):
+    actual = call()
+    with use_backend("reference"):
+        torch.testing.assert_close(actual, call(), equal_nan=True, **tolerances)
+    return actual
+
+
+def on_x(*values, dtype=torch.float32):
+    """One cloud on the x axis."""
+    return torch.nn.functional.pad(torch.tensor(values, dtype=dtype, device=DEVICE)[None, :, None], (0, 2))
+
+
+def lattice(*shape, side=16):
+    """Points whose distances are exact in float32, with many ties and copies, so that backends must agree fully."""
+    return torch.randint(side, (*shape, 3), device=DEVICE) / side
