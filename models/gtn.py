@@ -72,7 +72,7 @@ class _Stage(nn.Module):
     def __init__(self, config: GTNConfig, stage: int, in_dim: int) -> None:
         super().__init__()
         fifth = config.width * 2**stage
-        balls = slice(None) if config.multi_scale else slice(1, 2)
+        balls: slice = slice(0, 3) if config.multi_scale else slice(1, 2)
         self.aggregate = LocalFeatureAggregation(
             in_dim,
             (fifth, 2 * fifth, 2 * fifth) if config.multi_scale else (5 * fifth,),

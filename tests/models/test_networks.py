@@ -43,13 +43,16 @@ def test_overfits_a_task_that_needs_shape(variant, task):
     assert (net.eval()(xyz).argmax(dim=-1) == labels).float().mean() > 0.95
 
 
+@pytest.mark.filterwarnings("ignore:.*float64")
 @every_variant
 @pytest.mark.parametrize("task", models.TASKS)
 def test_every_parameter_gets_a_gradient(variant, task):
-    net = tiny(variant, task, in_features=5)
+    net = tiny(variant, task, in_features=5, width=16).double()
     logits, gradients = step(net, *inputs(net, batch=4, points=128))
     assert logits.shape == ((4, 3) if task == "classification" else (4, 128, 3))
-    assert [name for name, gradient in gradients.items() if not 0 < gradient.abs().sum() < torch.inf] == []
+    # In float64, rounding cannot pass for a gradient. Only GFL's output biases have none: its BatchNorm cancels them.
+    idle = [name for name, gradient in gradients.items() if not 1e-12 < gradient.abs().max() < torch.inf]
+    assert idle == [name for name in gradients if ".enhance." in name and name.endswith("projection.bias")]
 
 
 @pytest.mark.parametrize(

@@ -19,7 +19,7 @@ VARIANTS = {
 
 def tiny(variant, task="segmentation", **options):
     name, chosen = VARIANTS[variant]
-    small = {"width": 4 if name == "3dgtn" else 16, "tokens": (8, 4), "neighbors": 8, "stem_levels": 1}
+    small = {"width": 8 if name == "3dgtn" else 16, "tokens": (8, 4), "neighbors": 8, "stem_levels": 1}
     settings = {key: value for key, value in small.items() if key in models.options(name)}
     settings |= {"num_classes": 3, "num_categories": 4 if task == "part_segmentation" else 0}
     return models.create(name, task, **settings | chosen | options).to(DEVICE)

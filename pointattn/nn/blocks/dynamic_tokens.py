@@ -24,7 +24,7 @@ class TokenSelection(NamedTuple):
     """
 
     tokens: Tensor
-    index: Tensor
+    index: Tensor  # type: ignore[assignment]
     keep: Tensor
 
 

@@ -41,6 +41,9 @@ class EdgeConvolution(nn.Module):
         self.centre = nn.Linear(in_dim, widths[0], bias=layers > 1) if relative else None
         self.offset = nn.Parameter(torch.empty(3, widths[0]).uniform_(-1, 1))
         self.deeper = nn.ModuleList(nn.Linear(widths[i - 1], widths[i], bias=i < layers - 1) for i in range(1, layers))
+        for weight in self.deeper.parameters():
+            if weight.ndim == 2:  # with no norm between these layers, the default would shrink the signal at each
+                nn.init.kaiming_normal_(weight, nonlinearity="relu")
         self.norm = PointBatchNorm(out_dim)
 
     def forward(self, x: Tensor, xyz: Tensor, neighbors: Tensor, centres: Tensor | None = None) -> Tensor:

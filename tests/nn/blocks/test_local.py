@@ -40,6 +40,17 @@ def test_edge_convolution_matches_the_formula(points, k, layers, relative):
     assert_same_values_and_gradients(layer(*arguments), edge_formula(layer, *arguments), x, *layer.parameters())
 
 
+def test_a_deep_mlp_starts_with_about_the_spread_of_one_layer():
+    x, xyz = cloud(200, 32)
+    neighbors, variances = F.knn(xyz, xyz, 8)[0], []
+    for layers in (1, 3):
+        layer = nn.EdgeConvolution(32, 64, layers).to(x)
+        layer.norm.norm.momentum = 1
+        layer(x, xyz, neighbors)
+        variances.append(layer.norm.norm.running_var.median())
+    assert 0.25 < variances[1] / variances[0] < 4
+
+
 def test_chunks_of_edges_change_nothing(monkeypatch):
     x, xyz = cloud(50, 4)
     layer, neighbors = nn.EdgeConvolution(4, 8, layers=3).to(x), F.knn(xyz, xyz, 6)[0]
