@@ -12,8 +12,8 @@ from pointattn.models.transformer import Transformer, global_block
 from pointattn.nn import FeaturePropagation, LocalFeatureAggregation
 
 # For each module, the radius and the most neighbours of its three balls.
-_RADII = ((0.1, 0.2, 0.4), (0.2, 0.4, 0.8), (0.4, 0.8, 1.0))
-_NEIGHBORS = ((16, 32, 128), (32, 64, 128), (16, 32, 64))
+_RADII: tuple[tuple[float, ...], ...] = ((0.1, 0.2, 0.4), (0.2, 0.4, 0.8), (0.4, 0.8, 1.0))
+_NEIGHBORS: tuple[tuple[int, ...], ...] = ((16, 32, 128), (32, 64, 128), (16, 32, 64))
 _POINTS_FOR_RADII = 1024
 
 
@@ -72,12 +72,12 @@ class _Stage(nn.Module):
     def __init__(self, config: GTNConfig, stage: int, in_dim: int) -> None:
         super().__init__()
         fifth = config.width * 2**stage
-        balls: slice = slice(0, 3) if config.multi_scale else slice(1, 2)
+        first, last = (0, 3) if config.multi_scale else (1, 2)
         self.aggregate = LocalFeatureAggregation(
             in_dim,
             (fifth, 2 * fifth, 2 * fifth) if config.multi_scale else (5 * fifth,),
-            _RADII[stage][balls],
-            _NEIGHBORS[stage][balls],
+            _RADII[stage][first:last],
+            _NEIGHBORS[stage][first:last],
             config.edge_layers,
             config.sampling,
             config.graph_convolution,
