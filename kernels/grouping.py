@@ -103,7 +103,8 @@ def _reduce_kernel(
 @triton.jit(do_not_specialize=["rows", "queries"])
 def _spread_kernel(
     grad: tl.tensor, winners: tl.tensor, weight: tl.tensor, uses: tl.tensor, use_bounds: tl.tensor, out: tl.tensor,
-    rows: tl.tensor, queries: tl.tensor, channels: tl.tensor, batch_stride: tl.tensor, row_stride: tl.tensor, channel_stride: tl.tensor,
+    rows: tl.tensor, queries: tl.tensor, channels: tl.tensor,
+    batch_stride: tl.tensor, row_stride: tl.tensor, channel_stride: tl.tensor,
     K: tl.constexpr, ROWS: tl.constexpr, USES: tl.constexpr, CHANNELS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Row r sums over `uses[use_bounds[r] : use_bounds[r + 1]]`, which are positions in the flattened index."""

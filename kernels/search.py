@@ -239,8 +239,8 @@ def _leading(key: tl.tensor) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["k"])
 def _ball_scan_kernel(
-    xyz: tl.tensor, clouds: Clouds, queries: tl.tensor, query_clouds: Clouds, index: tl.tensor, limit: tl.tensor, k: tl.tensor,
-    QUERIES: tl.constexpr, POINTS: tl.constexpr,
+    xyz: tl.tensor, clouds: Clouds, queries: tl.tensor, query_clouds: Clouds, index: tl.tensor, limit: tl.tensor,
+    k: tl.tensor, QUERIES: tl.constexpr, POINTS: tl.constexpr,
 ) -> None:  # fmt: skip
     """Points come in index order, so a running count gives each its slot, and full balls end the scan."""
     cloud, first, query_end = tile_rows(query_clouds, QUERIES)

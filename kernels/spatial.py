@@ -4,6 +4,7 @@ Clouds keep their rows, since the cloud leads the sort key. A leaf is a run of s
 `FAN` nodes, wherever clouds begin: a box that spans two clouds is merely loose.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -68,7 +69,7 @@ def build_tree(xyz: Tensor, curve: Curve, leaf: int, levels: int) -> tuple[Tenso
     for level in range(levels):
         children, fan = tree[-1].shape[1], FAN.value if level else leaf
         tree.append(xyz.new_empty(7, triton.cdiv(children, fan)))
-        width = min(fan, _BLOCK)
+        width = math.gcd(fan, _BLOCK)
         sources = (None, None) if level else (xyz, curve.rows)
         device.launch(
             _box_kernel, triton.cdiv(tree[-1].shape[1], _BLOCK // width), xyz.device,
