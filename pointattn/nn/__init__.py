@@ -13,22 +13,45 @@ from pointattn.nn.blocks.local import EdgeConvolution, FeaturePropagation, Local
 from pointattn.nn.blocks.patches import AutoPooling, PatchAttention, PatchWeighting, PatchWeights
 from pointattn.nn.blocks.supertokens import SupertokenOptimization, SupertokenUpsampling
 from pointattn.nn.position_bias import PositionBias
+from pointattn.nn.variants.channelwise import (
+    ChannelAffinityAttention,
+    CoordinateChannelAttention,
+    PointAndChannelAttention,
+)
+from pointattn.nn.variants.offset import OffsetAttention, RelationAttention
+from pointattn.nn.variants.pointwise import (
+    GroupShuffleAttention,
+    InputResidualAttention,
+    SelfCorrelation,
+    ShiftedHeadAttention,
+    ValueResidualAttention,
+)
+from pointattn.nn.variants.vector import VectorAttention
 
 __all__ = [
     "AutoPooling",
+    "ChannelAffinityAttention",
     "ChannelAttention",
+    "CoordinateChannelAttention",
     "DeepFeatureEnhancement",
     "EdgeConvolution",
     "FeaturePropagation",
     "GlobalFeatureLearning",
+    "GroupShuffleAttention",
+    "InputResidualAttention",
     "LinearNormReLU",
     "LocalFeatureAggregation",
+    "OffsetAttention",
     "PatchAttention",
     "PatchWeighting",
     "PatchWeights",
+    "PointAndChannelAttention",
     "PointAttention",
     "PointBatchNorm",
     "PositionBias",
+    "RelationAttention",
+    "SelfCorrelation",
+    "ShiftedHeadAttention",
     "SupertokenAttention",
     "SupertokenOptimization",
     "SupertokenUpsampling",
@@ -36,5 +59,7 @@ __all__ = [
     "TokenReconstruction",
     "TokenSelection",
     "TokenSparsification",
+    "ValueResidualAttention",
+    "VectorAttention",
     "WeightedCrossAttention",
 ]

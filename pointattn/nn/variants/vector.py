@@ -1,0 +1,170 @@
+"""Point Transformer's vector attention. An edge joins a point to one of its neighbours."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import linear, pad
+from torch.utils.checkpoint import checkpoint
+
+from pointattn import functional as F
+from pointattn.backend import current_backend
+from pointattn.checks import autocast_features, check_clouds, check_float, check_shape
+from pointattn.nn.blocks.layers import at_least_float32, check_positive
+from pointattn.nn.variants.shortcuts import are_plain, prefers_formula
+from pointattn.ops.grouping import NEIGHBOR_SUM
+from pointattn.packing import Packing
+
+# Elements of (points, neighbours, channels) alive at once: few enough for a CPU's cache, enough to fill a GPU.
+_CPU_CHUNK, _GPU_CHUNK = 2**19, 2**24
+
+
+class VectorAttention(nn.Module):
+    """Point Transformer (PT): each point weighs its nearest neighbours channel by channel.
+
+    With `d = linear_p(p_j - p_i)` and `w = softmax_j(linear_w(k_j - q_i + d))`, the result is `sum_j w (v_j + d)`.
+    Large inputs keep no (points, neighbours, channels) tensor for the backward pass.
+
+    Args:
+        dim: channels in, and by default out.
+        share: how many channels share a weight. Channel c takes weight `c mod (out_dim / share)`.
+        neighbors: how many, the point itself included. In a smaller cloud the spare slots get no weight, and count
+            as the point itself in the statistics of the BatchNorms.
+    """
+
+    def __init__(self, dim: int, out_dim: int | None = None, share: int = 8, neighbors: int = 16) -> None:
+        super().__init__()
+        out_dim = dim if out_dim is None else out_dim
+        check_positive(dim=dim, out_dim=out_dim, share=share, neighbors=neighbors)
+        if out_dim % share:
+            raise ValueError(f"the {out_dim} output channels must be a multiple of the {share} that share a weight")
+        self.dim, self.neighbors, weights = dim, neighbors, out_dim // share
+        self.linear_q, self.linear_k, self.linear_v = (nn.Linear(dim, out_dim) for _ in range(3))
+        self.linear_p = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3), nn.ReLU(inplace=True), nn.Linear(3, out_dim))
+        self.linear_w = nn.Sequential(
+            *(nn.BatchNorm1d(out_dim), nn.ReLU(inplace=True), nn.Linear(out_dim, weights)),
+            *(nn.BatchNorm1d(weights), nn.ReLU(inplace=True), nn.Linear(weights, weights)),
+        )
+
+    def forward(self, x: Tensor, xyz: Tensor, packing: Packing | None = None) -> Tensor:
+        """x: (batch, points, dim) and xyz: (batch, points, 3), or both packed. Returns (..., out_dim)."""
+        check_clouds("x", x, packing, self.dim)
+        self._check_coordinates(xyz, x)
+        found = F.knn(xyz.detach(), xyz.detach(), self.neighbors, packing=packing).index
+        rows = torch.arange(x.shape[:-1].numel(), device=x.device).view(*x.shape[:-1], 1)
+        missing = found < 0
+        index = torch.where(missing, rows, found + rows[:, :1] if packing is None else found).flatten(0, -2)
+        out = self._attend(x.flatten(0, -2), xyz.flatten(0, -2), index, masked=missing.flatten(0, -2))
+        return out.unflatten(0, x.shape[:-1])
+
+    def _check_coordinates(self, xyz: Tensor, x: Tensor) -> None:
+        check_shape("xyz", xyz, (*x.shape[:-1], 3))
+        check_float("xyz", xyz, x.device)
+
+    def _attend(
+        self, x: Tensor, xyz: Tensor, index: Tensor, masked: Tensor | None = None, blank: Tensor | None = None
+    ) -> Tensor:
+        """On packed rows. `masked` edges get no weight, and `blank` edges have a key, value and offset of 0."""
+        (x,) = autocast_features(x=x)
+        q, k, v = self.linear_q(x), self.linear_k(x), self.linear_v(x)
+        xyz = at_least_float32(xyz)
+        offsets = (F.group(xyz, index) - xyz[:, None]).to(q.dtype)
+        if blank is not None:
+            k, v, index = pad(k, (0, 0, 0, 1)), pad(v, (0, 0, 0, 1)), index.masked_fill(blank, len(x))
+            offsets = offsets.masked_fill(blank[..., None], 0)
+        *embed, widen = self.linear_p
+        norm, rectify, narrow, *finish = self.linear_w
+        hidden = _on_edges(embed, offsets)
+
+        def weights_of(logits: Tensor) -> Tensor:
+            logits = _on_edges(finish, logits)
+            return (logits if masked is None else logits.masked_fill(masked[..., None], -torch.inf)).softmax(1)
+
+        is_small = index.numel() * q.shape[1] <= _chunk_elements(q)
+        if prefers_formula(is_small) or not index.numel() or not are_plain(widen, norm, rectify, narrow):
+            position = widen(hidden)
+            logits = _on_edges([norm, rectify, narrow], F.group(k, index) - q[:, None] + position)
+            return _weighted_sum(F.group(v, index) + position, weights_of(logits))
+
+        with torch.autocast(x.device.type, enabled=False):
+            k, q, position_weight = _normalised_terms(norm, widen, k, q, hidden, index)
+
+        def logits_of(keys: Tensor, q: Tensor, hidden: Tensor) -> Tensor:
+            edges = torch.addmm((keys - q[:, None]).flatten(0, 1), hidden.flatten(0, 1), position_weight.mT)
+            return narrow(edges.relu_()).unflatten(0, keys.shape[:2])
+
+        weights = weights_of(_in_chunks(logits_of, k, index, q, hidden)).to(v.dtype)
+        # `widen` is linear and the weights sum to 1, so it runs once for each point, on the averaged hidden units.
+        by_weight = widen.weight.unflatten(0, (-1, weights.shape[2]))
+        position = torch.einsum("pwh,swh->psw", weights.mT @ hidden, by_weight).flatten(1)
+        return _in_chunks(_weighted_sum, v, index, weights) + position + widen.bias.to(v.dtype)
+
+
+def _on_edges(layers: list[nn.Module], edges: Tensor) -> Tensor:
+    rows = edges.flatten(0, 1)
+    for layer in layers:
+        rows = layer(rows)
+    return rows.unflatten(0, edges.shape[:2])
+
+
+def _weighted_sum(values: Tensor, weights: Tensor) -> Tensor:
+    """(points, neighbours, channels) by (points, neighbours, fewer channels), which repeat."""
+    shared = values.unflatten(2, (-1, weights.shape[2]))
+    return (shared * weights.to(values.dtype).unsqueeze(2)).sum(1, dtype=values.dtype).flatten(1)
+
+
+def _chunk_elements(features: Tensor) -> int:
+    return _CPU_CHUNK if features.is_cpu else _GPU_CHUNK
+
+
+def _in_chunks(function: Callable[..., Tensor], table: Tensor, index: Tensor, *per_point: Tensor) -> Tensor:
+    """`function(table[index], *per_point)`, some points at a time, with the edges formed again in backward."""
+
+    def on_chunk(table: Tensor, index: Tensor, *per_point: Tensor) -> Tensor:
+        return function(F.group(table, index), *per_point)
+
+    if torch.compiler.is_compiling():  # a traced loop would recompile for every N
+        return checkpoint(on_chunk, table, index, *per_point, use_reentrant=False)
+    # Each chunk makes a gradient as large as the table, so smaller chunks than that would cost quadratic time.
+    step = max(1, max(_chunk_elements(table), 2 * table.numel()) // (index.shape[1] * table.shape[1]))
+    chunks = zip(*(tensor.split(step) for tensor in (index, *per_point)), strict=True)
+    return torch.cat(
+        [checkpoint(on_chunk, table, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks]
+    )
+
+
+def _normalised_terms(
+    norm: nn.Module, widen: nn.Module, k: Tensor, q: Tensor, hidden: Tensor, index: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """k, q and a weight for which `k_j - q_i + weight hidden_ij` is `norm(k_j - q_i + widen(hidden_ij))`."""
+    dtype = q.dtype
+    k, q, weight, bias = (at_least_float32(tensor) for tensor in (k, q, widen.weight, widen.bias))
+    mean, variance = norm.running_mean, norm.running_var
+    if norm.training or mean is None:
+        mean, variance = _edge_statistics(k, q, weight, at_least_float32(hidden), index)
+        mean = mean + bias
+        with torch.no_grad():  # two rows with the same mean and unbiased variance let `norm` track them itself
+            deviation = (variance * (index.numel() / max(index.numel() - 1, 1) / 2)).sqrt()
+            norm(torch.stack([mean - deviation, mean + deviation]).to(norm.weight.dtype))
+    gain = norm.weight * (variance.to(k.dtype) + norm.eps).rsqrt()
+    shift = torch.addcmul(norm.bias, bias - mean, gain)
+    return (k * gain).to(dtype), torch.addcmul(-shift, q, gain).to(dtype), (weight * gain[:, None]).to(dtype)
+
+
+def _edge_statistics(k: Tensor, q: Tensor, weight: Tensor, hidden: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
+    """The mean and variance of `k_j - q_i + weight hidden_ij` over the edges, from sums over the points."""
+    edges, hidden_mean = index.numel(), hidden.mean((0, 1))
+    hidden = hidden - hidden_mean
+    # For each key: the summed hidden units of the edges that read it, and their number.
+    ends, counted = index.flatten(), pad(hidden, (0, 1), value=1.0).flatten(0, 1)
+    incoming = k.new_zeros(len(k), counted.shape[1])
+    # Each is the one that adds in a fixed order on that device.
+    incoming = incoming.index_add(0, ends, counted) if k.is_cpu else incoming.index_put((ends,), counted, True)
+    incoming, uses = incoming[:, :-1], incoming[:, -1].detach()
+    key_mean, query_mean = uses @ k / edges, q.mean(0)
+    k, q, rows = k - key_mean, q - query_mean, hidden.flatten(0, 1)
+    key_sums = NEIGHBOR_SUM(k[None], index[None], k.new_ones(1, *index.shape), current_backend())[0]
+    squares = uses @ k.square() + (q * torch.add(key_sums, q, alpha=-index.shape[1] / 2)).sum(0) * -2
+    with_hidden = 2 * (k.mT @ incoming - q.mT @ hidden.sum(1)) + weight @ (rows.mT @ rows)
+    variance = (squares + (weight * with_hidden).sum(1)) / edges
+    return key_mean - query_mean + linear(hidden_mean, weight), variance.clamp(min=0)
