@@ -95,11 +95,10 @@ def _sweep(series: Case, measurements: list[Measurement]) -> Figure:
             axes.set_xticks(ticks, [_count(size) for size in ticks])
             axes.set_xlim(sizes[0] / 1.2, sizes[-1] * 1.2)
             axes.xaxis.set_minor_locator(NullLocator())
-            if not any(line.get_transform() is axes.transData for line in axes.lines):
-                axes.set_ylim(1, 10)
-            elif stops:  # room for their marks
-                bottom, top = axes.get_ylim()
-                axes.set_ylim(bottom, top * (top / bottom) ** 0.1)
+            has_data = any(line.get_transform() is axes.transData for line in axes.lines)
+            bottom, top = axes.get_ylim() if has_data else (1, 10)
+            bottom = min(bottom, top / 10)  # less than a decade would magnify noise
+            axes.set_ylim(bottom, top * (top / bottom) ** (0.1 if stops else 0))  # with room for their marks
             _plain_log_ticks(axes.yaxis, "")
             axes.grid()
     for axes in rows[-1]:
@@ -146,11 +145,14 @@ def _overview(results: Results) -> Figure | None:
     figure = Figure(figsize=(11, 1.6 + 0.55 * len(labels)), layout="constrained")
     figure.suptitle("pointattn against the best rival", x=0.01, ha="left", fontsize=12)
     for axes, title, panel in zip(
-        figure.subplots(1, 2, sharey=True), ("Times as fast", "Times less peak memory"), panels, strict=True
+        figure.subplots(1, 2, sharey=True),
+        ("Speed: its time over ours", "Memory: its peak over ours"),
+        panels,
+        strict=True,
     ):
         ratios = [ratio for ratio, _ in panel]
         colours = [_BLUE if ratio >= 1 else _RED for ratio in ratios]
-        _bars(axes, labels, ratios, [f"{ratio:.3g}x {rival}" for ratio, rival in panel], colours)
+        _bars(axes, labels, ratios, [f"{ratio:.2f}x {rival}" for ratio, rival in panel], colours)
         axes.set_title(title)
     return figure
 

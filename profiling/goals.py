@@ -51,7 +51,7 @@ def faster(ratio: float, or_share_of_copy: float | None = None) -> Goal:
             return None
         best_ms, name = min(timed)
         speedup = best_ms / ours.median_ms
-        met, text = speedup >= ratio, f"{speedup:.2f}x {name} ({rounded(ours.median_ms)} ms)"
+        met, text = speedup >= ratio, f"{speedup:.2f}x {name} (ours {rounded(ours.median_ms)} ms)"
         if or_share_of_copy and ours.gb_per_s and (copy := ceilings.get("copy GB/s")):
             met |= ours.gb_per_s >= or_share_of_copy * copy
             text += f", {ours.gb_per_s / copy:.0%} of copy"

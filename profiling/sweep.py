@@ -5,12 +5,12 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from pointattn.profiling.trial import DTYPES, FORWARD, LIMITS, OURS, STEP, Case, Trial
-from pointattn.profiling.workloads import GEOMETRY, MODULES, NETWORKS, OPERATORS, WORKLOADS
+from pointattn.profiling.workloads import GEOMETRY, LAYERS, MODULES, NETWORKS, OPERATORS, WORKLOADS
 
 MAX_TRIALS = 5000
 MAX_ELEMENTS = 2**34  # of one input
 
-GROUPS = {"attention": OPERATORS, "modules": MODULES, "geometry": GEOMETRY, "networks": NETWORKS}
+GROUPS = {"attention": OPERATORS, "modules": MODULES, "geometry": GEOMETRY, "layers": LAYERS, "networks": NETWORKS}
 # Each operator once. The others of the group are variations.
 DEFAULT_WORKLOADS = ("point", "point-bias", "wca", "channel", "pool-soft", "pool-hard", "unpool", "offset")
 

@@ -135,7 +135,7 @@ def _time(measurement: Measurement) -> str:
 
 
 def _error(measurement: Measurement) -> str:
-    return "" if measurement.error is None else f"{measurement.error:.0e}"
+    return "" if measurement.error is None else f"{measurement.error:.0e}".replace("0e+00", "0")
 
 
 def _megabytes(measurement: Measurement) -> str:

@@ -9,7 +9,7 @@ import torch
 from pointattn.profiling.goals import Goal, Target, at_most, faster, relative, scratch_over_inputs
 from pointattn.profiling.sweep import DEFAULT_WORKLOADS, default_contenders
 from pointattn.profiling.trial import COLD, FORWARD, OURS, STEP, Case, Trial, is_ours
-from pointattn.profiling.workload import COMPILE, EAGER
+from pointattn.profiling.workload import COMPILE, EAGER, OURS_COMPILED
 from pointattn.profiling.workloads import MODULES, NETWORKS, WORKLOADS
 from pointattn.profiling.workloads.geometry import POINTNET2
 from pointattn.profiling.workloads.networks import OURS_GRAPHED
@@ -36,6 +36,17 @@ _OPERATOR_SHAPES = {
     "channel": [(16, 8, 0, 4096, 32), (1, 8, 0, 524_288, 32)],
     "channel-module": [(16, 8, 0, 16_384, 32)],
 }
+# Each drop-in layer at a large size with its goal, and at a small one.
+_LAYERS = [
+    (Case("pct", 16, points=4096, width=256), 2, Case("pct", 32, points=256, width=256)),
+    (Case("xca", 16, 8, 0, 16_384, 32), 2, Case("xca", 32, 4, 0, 196, 48)),
+    (Case("transolver", 1, 8, 64, 262_144, 32), 1.5, Case("transolver", 1, 8, 64, 1024, 16)),
+    (
+        Case("point-transformer", 1, points=100_000, width=64, neighbors=16),
+        1.5,
+        Case("point-transformer", 1, points=4096, width=32, neighbors=8),
+    ),
+]
 _INFERENCE_MS = {"3dgtn": 4, "dtaformer-s": 2, "dtaformer-l": 2, "3dlst": 2}
 
 
@@ -49,6 +60,7 @@ def targets_for(device: torch.device) -> list[Target]:
         *_first_calls(),
         *_geometry(device),
         *_networks(),
+        *_large_layers(),
         *_claims(batch=16, dtype=BF16),
     ]
 
@@ -83,6 +95,8 @@ def _operators(device: torch.device) -> Iterator[Target]:
 def _small_inputs(dtypes: Sequence[str]) -> Iterator[Target]:
     for name, dtype in product((*DEFAULT_WORKLOADS, *MODULES), dtypes):
         yield _target("Small inputs", _sized(name, 16, 4, 64, 256, 32, dtype), LEVEL, [EAGER])
+    for (_, _, small), dtype in product(_LAYERS, dtypes):
+        yield _target("Small inputs", replace(small, dtype=dtype), LEVEL, [EAGER])
 
 
 def _auto() -> Iterator[Target]:
@@ -127,6 +141,14 @@ def _networks() -> Iterator[Target]:
     for name, bound in _INFERENCE_MS.items():
         case = Case(name, 1, points=4096, dtype=BF16)
         yield _target("Network inference", case, _within_ms(bound), ours=OURS_GRAPHED, mode=FORWARD)
+
+
+def _large_layers() -> Iterator[Target]:
+    for (case, ratio, _), dtype in product(_LAYERS, (BF16, FP32)):
+        # Only the compiler fuses PointTransformerLayer's work on the edges.
+        forms = (OURS, OURS_COMPILED) if case.workload == "point-transformer" else (OURS,)
+        for ours, goal in product(forms, (faster(ratio), HALF_MEMORY)):
+            yield _target("Drop-in layers", replace(case, dtype=dtype), goal, [COMPILE], ours)
 
 
 def _claims(batch: int, dtype: str) -> Iterator[Target]:

@@ -22,6 +22,8 @@ Job = Callable[..., Iterator[dict[str, Any]]]
 
 _OVER_MEMORY_STATUS = 77
 _WATCH_SECONDS = 0.05
+# Where glibc's thresholds end up in a long job. Left to rise, they would spare later contenders page faults.
+_SETTLED_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20)}
 
 
 class Worker:
@@ -36,7 +38,7 @@ class Worker:
         self._memory_bytes = memory_bytes
         # The interpreter is never timed.
         inherited = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
-        self._environment = {**inherited, "PYTHONPATH": os.pathsep.join(sys.path), **environment}
+        self._environment = {**_SETTLED_ALLOCATOR, **inherited, "PYTHONPATH": os.pathsep.join(sys.path), **environment}
         self._process: subprocess.Popen[bytes] | None = None
         self._lock = threading.RLock()
         self._closed = False

@@ -16,6 +16,7 @@ from pointattn.profiling.trial import DTYPES, OURS, Case, Site, Trial
 
 EAGER = "eager"
 COMPILE = "compile"
+OURS_COMPILED = f"{OURS}-compile"
 
 
 class Inputs:
@@ -127,8 +128,11 @@ def on_gpu_with(package: str) -> Callable[[Trial, torch.device], bool]:
 
 
 def ours(run: Callable[..., Tensor]) -> dict[str, Contender]:
-    """The package as users call it, and on a GPU each backend that `auto` chooses from."""
-    contenders = {OURS: Contender(run, takes_packing=True)}
+    """The package as users call it, compiled, and on a GPU each backend that `auto` chooses from."""
+    contenders = {
+        OURS: Contender(run, takes_packing=True),
+        OURS_COMPILED: Contender(run, compiled=True, takes_packing=True, by_default=False),
+    }
     for backend in ("triton", "torch"):
         context = functools.partial(use_backend, backend)
         contenders[f"{OURS}-{backend}"] = Contender(

@@ -39,7 +39,7 @@ def profile(
         Names,
         _what(
             "Such as point, point-bias, cross, wca, channel, pool-soft, pool-hard, unpool, offset, fps or knn; "
-            "or a group: attention, modules, geometry, networks. By default, each attention operator.",
+            "or a group: attention, modules, geometry, layers, networks. By default, each attention operator.",
             "--operators",
             "--operator",
             metavar="NAMES",

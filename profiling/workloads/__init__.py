@@ -1,10 +1,11 @@
 """Everything that can be profiled, by name."""
 
 from pointattn.profiling.workloads.geometry import GEOMETRY
+from pointattn.profiling.workloads.layers import LAYERS
 from pointattn.profiling.workloads.modules import MODULES
 from pointattn.profiling.workloads.networks import NETWORKS
 from pointattn.profiling.workloads.operators import OPERATORS
 
-WORKLOADS = OPERATORS | MODULES | GEOMETRY | NETWORKS
+WORKLOADS = OPERATORS | MODULES | GEOMETRY | LAYERS | NETWORKS
 
-__all__ = ["GEOMETRY", "MODULES", "NETWORKS", "OPERATORS", "WORKLOADS"]
+__all__ = ["GEOMETRY", "LAYERS", "MODULES", "NETWORKS", "OPERATORS", "WORKLOADS"]

@@ -11,7 +11,7 @@ import torch
 from pointattn import models
 from pointattn.functional import attention, channel, supertokens
 from pointattn.profiling.trial import FORWARD, OURS, Trial
-from pointattn.profiling.workload import Contender, Inputs, Sweep, Workload, doublings, formula, on_gpu
+from pointattn.profiling.workload import OURS_COMPILED, Contender, Inputs, Sweep, Workload, doublings, formula, on_gpu
 from pointattn.profiling.workloads.modules import call_module
 
 OURS_GRAPHED = f"{OURS}-graph"
@@ -44,7 +44,7 @@ NETWORKS = {
         partial(_inputs, name),
         {
             OURS: Contender(call_module),
-            f"{OURS}-compile": Contender(call_module, compiled=True),
+            OURS_COMPILED: Contender(call_module, compiled=True),
             OURS_GRAPHED: Contender(call_module, applies=_is_inference_on_gpu, graphed=True),
             **formula(call_module, context=dense_attention),
         },

@@ -108,5 +108,5 @@ def test_targets_have_a_table_and_a_chart_that_survive_storage(tmp_path):
     results.verdicts = goals.judge([goals.Target("Step", Trial(CASE), goals.faster(3), rivals)], results)
     write_json(results, tmp_path / "results.json")
     stored = read_json(tmp_path / "results.json")
-    assert "| point 2x1x1024x16 float32 | speed >= 3x | 2.50x flex (2 ms) | missed |" in tables.markdown(stored)
+    assert "| point 2x1x1024x16 float32 | speed >= 3x | 2.50x flex (ours 2 ms) | missed |" in tables.markdown(stored)
     assert charts.draw(stored, tmp_path) == [tmp_path / "targets-step.png"]

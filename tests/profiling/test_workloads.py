@@ -1,14 +1,17 @@
 """A ratio means something only if every contender computes the same function."""
 
+from dataclasses import replace
+
 import pytest
 import torch
 
+from pointattn.compat import pointnet2_utils
 from pointattn.ops.operator import Operator
 from pointattn.profiling.call import prepared
 from pointattn.profiling.measure import error_of
 from pointattn.profiling.trial import FORWARD, OURS, STEP, Case, Site, Trial
 from pointattn.profiling.workload import Inputs
-from pointattn.profiling.workloads import WORKLOADS
+from pointattn.profiling.workloads import WORKLOADS, geometry
 from tests.support import DEVICE
 
 SITE = Site(DEVICE)
@@ -47,7 +50,9 @@ def test_contenders_agree_in_outputs_and_gradients(name, packed):
         assert error(trial) < allowed, trial
 
 
-@pytest.mark.parametrize("name", ["point", "point-bias", "wca", "channel", "unpool", "channel-module", "wca-module"])
+@pytest.mark.parametrize(
+    "name", ["point", "point-bias", "wca", "channel", "unpool", "channel-module", "wca-module", "xca"]
+)
 def test_bfloat16_cases_run_in_bfloat16(name):
     for trial in uncompiled_trials(small(name, dtype="bfloat16")):
         with prepared(trial, SITE) as call:
@@ -56,8 +61,10 @@ def test_bfloat16_cases_run_in_bfloat16(name):
         assert 1e-4 < error_of(results, trial, SITE) < 0.1, trial
 
 
-@pytest.mark.parametrize(("name", "rival"), [("point-bias", "flex"), ("pool-hard", "compile")])
-def test_compiled_rivals_are_one_graph_and_agree(name, rival, monkeypatch):
+@pytest.mark.parametrize(
+    ("name", "rival"), [("point-bias", "flex"), ("pool-hard", "compile"), ("channel", "pointattn-compile")]
+)
+def test_compiled_contenders_are_one_graph_and_agree(name, rival, monkeypatch):
     if DEVICE.type == "cpu":  # generating C++ takes a minute
         compile_fully = torch.compile
         monkeypatch.setattr(torch, "compile", lambda run, dynamic: compile_fully(run, backend="eager", fullgraph=True))
@@ -65,6 +72,16 @@ def test_compiled_rivals_are_one_graph_and_agree(name, rival, monkeypatch):
     if not WORKLOADS[name].contenders[rival].applies(trial, DEVICE):
         trial = Trial(small(name), rival, FORWARD)
     assert error(trial) < 2e-5
+
+
+@pytest.mark.parametrize("name", ["fps", "ball-query", "interpolate", "neighbor-max"])
+def test_pointnet2_ops_is_called_in_its_own_conventions(name, monkeypatch):
+    monkeypatch.setattr(geometry, "_pointnet2", lambda: pointnet2_utils)
+    trial = Trial(small(name), "pointnet2_ops", STEP if WORKLOADS[name].differentiable else FORWARD)
+    with prepared(trial, SITE) as theirs, prepared(replace(trial, contender=OURS), SITE) as ours:
+        for got, want in zip(theirs(), ours(), strict=True):
+            want = torch.where(want < 0, want[..., :1], want) if name == "ball-query" else want
+            torch.testing.assert_close(got, want, check_dtype=False)
 
 
 def test_a_wrong_gradient_shows_in_the_error():
