@@ -21,7 +21,7 @@ class SA_Layer(nn.Module):
         self.v_conv = nn.Conv1d(channels, channels, 1)
         self.trans_conv = nn.Conv1d(channels, channels, 1)
         self.after_norm = nn.BatchNorm1d(channels)
-        self.act = nn.ReLU(inplace=True)
+        self.act = nn.ReLU()
         self.register_load_state_dict_pre_hook(_refuse_untied_weights)
 
     def forward(self, x: Tensor) -> Tensor:

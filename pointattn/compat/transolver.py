@@ -7,9 +7,10 @@ from torch.nn.functional import scaled_dot_product_attention
 from pointattn import functional as F
 from pointattn.checks import autocast_features, check_shape
 from pointattn.nn.blocks.layers import at_least_float32, check_positive
-from pointattn.nn.variants.shortcuts import are_plain
+from pointattn.nn.variants.shortcuts import are_plain, prefers_formula
 
 _EPS = 1e-5
+_FLOAT16_POINTS = 1024  # the plain formula sums a slice's values in their own dtype
 
 
 class Physics_Attention_Irregular_Mesh(nn.Module):
@@ -35,27 +36,28 @@ class Physics_Attention_Irregular_Mesh(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """(batch, points, dim) in and out."""
-        slices, assignment = self.slice(x)
-        slices, dropout = slices.transpose(1, 2), self.dropout.p if self.dropout.training else 0.0
-        q, k, v = self.to_q(slices), self.to_k(slices), self.to_v(slices)
-        refined = scaled_dot_product_attention(q, k, v, dropout_p=dropout, scale=self.scale)
-        return self.to_out(F.supertoken_unpool(assignment, refined.transpose(1, 2)).flatten(2))
-
-    def slice(self, x: Tensor) -> tuple[Tensor, F.Assignment]:
-        """The slices, (batch, slice_num, heads, dim_head), and the assignment, whose `dense()` is the slice weights."""
         check_shape("x", x, ("batch", "points", self.dim))
         (x,) = autocast_features(x=x)  # once, so that backward keeps one copy
         k, v = (layer(x).unflatten(2, (self.heads, -1)) for layer in (self.in_project_x, self.in_project_fx))
-        # The slice projection and the temperature act on the few tokens, never on the points.
-        (weight, bias), temperature = self._slice_projection(), self.temperature.view(-1, 1)
-        tokens, token_bias = weight[:, None] / temperature, at_least_float32(bias)[:, None] / temperature.mT
-        return F.supertoken_pool(tokens, k, v, scale=1.0, token_bias=token_bias, eps=_EPS)
+        to_slices = self.in_project_slice
+        may_overflow = v.dtype == torch.float16 and v.shape[1] > _FLOAT16_POINTS
+        if not are_plain(to_slices) or (
+            prefers_formula(k.shape[:3].numel() * to_slices.out_features, k) and not may_overflow
+        ):
+            weights = (at_least_float32(to_slices(k.transpose(1, 2))) / self.temperature).softmax(3)
+            mass, weights = weights.sum(2).unsqueeze(3), weights.to(v.dtype)
+            slices = (weights.mT @ v.transpose(1, 2) / (mass + _EPS)).to(v.dtype)
+            return self.to_out((weights @ self._refine(slices)).transpose(1, 2).flatten(2))
 
-    def _slice_projection(self) -> tuple[Tensor, Tensor]:
-        layer, like = self.in_project_slice, self.temperature
-        if are_plain(layer):
-            return layer.weight, layer.bias
-        # A pruned or adapted layer is still affine, so the unit vectors and the origin reveal it.
-        with torch.autocast(like.device.type, enabled=False):
-            images = layer(torch.eye(self.dim_head + 1, self.dim_head, device=like.device, dtype=like.dtype))
-        return (images[:-1] - images[-1]).mT, images[-1]
+        # The slice projection and the temperature act on the few tokens, never on the points.
+        temperature = self.temperature.view(-1, 1)
+        tokens, bias = to_slices.weight[:, None] / temperature, to_slices.bias[:, None] / temperature.mT
+        slices, assignment = F.supertoken_pool(tokens, k, v, scale=1.0, token_bias=bias, eps=_EPS)
+        refined = self._refine(slices.transpose(1, 2)).transpose(1, 2)
+        return self.to_out(F.supertoken_unpool(assignment, refined).flatten(2))
+
+    def _refine(self, slices: Tensor) -> Tensor:
+        """Attention among (batch, heads, slice_num, dim_head)."""
+        q, k, v = self.to_q(slices), self.to_k(slices), self.to_v(slices)
+        dropout = self.dropout.p if self.dropout.training else 0.0
+        return scaled_dot_product_attention(q, k, v, dropout_p=dropout, scale=self.scale)

@@ -12,7 +12,6 @@ from pointattn.nn.variants.shortcuts import prefers_formula
 from pointattn.packing import Packing
 
 _EPS = 1e-9
-_SMALL_CLOUD = 256  # up to here the map is no larger than the features of PCT's own layers
 
 
 class OffsetAttention(nn.Module):
@@ -55,7 +54,7 @@ class RelationAttention(nn.Module):
 
 def one_head_offset_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None = None) -> Tensor:
     """`F.offset_attention` on (batch, points, width) or packed (total, width)."""
-    if packing is None and prefers_formula(v.shape[1] <= _SMALL_CLOUD):
+    if packing is None and prefers_formula(v.shape[0] * v.shape[1] ** 2, v):
         weights = at_least_float32(q @ k.mT).softmax(-1)
         return (weights / (_EPS + weights.sum(1, keepdim=True))).to(v.dtype).mT @ v
     # Values too wide for the kernels go as several heads with the same scores.

@@ -11,12 +11,9 @@ from pointattn import functional as F
 from pointattn.backend import current_backend
 from pointattn.checks import autocast_features, check_clouds, check_float, check_shape
 from pointattn.nn.blocks.layers import at_least_float32, check_positive
-from pointattn.nn.variants.shortcuts import are_plain, prefers_formula
+from pointattn.nn.variants.shortcuts import are_plain, prefers_formula, small_size
 from pointattn.ops.grouping import NEIGHBOR_SUM
 from pointattn.packing import Packing
-
-# Elements of (points, neighbours, channels) alive at once: few enough for a CPU's cache, enough to fill a GPU.
-_CPU_CHUNK, _GPU_CHUNK = 2**19, 2**24
 
 
 class VectorAttention(nn.Module):
@@ -80,20 +77,21 @@ class VectorAttention(nn.Module):
             logits = _on_edges(finish, logits)
             return (logits if masked is None else logits.masked_fill(masked[..., None], -torch.inf)).softmax(1)
 
-        is_small = index.numel() * q.shape[1] <= _chunk_elements(q)
-        if prefers_formula(is_small) or not index.numel() or not are_plain(widen, norm, rectify, narrow):
+        elements = index.numel() * q.shape[1]
+        if not elements or prefers_formula(elements, q) or not are_plain(widen, norm, rectify, narrow):
             position = widen(hidden)
-            logits = _on_edges([norm, rectify, narrow], F.group(k, index) - q[:, None] + position)
+            # Subtracting q would negate every edge's gradient.
+            logits = _on_edges([norm, rectify, narrow], F.group(k, index) + position + (-q)[:, None])
             return _weighted_sum(F.group(v, index) + position, weights_of(logits))
 
         with torch.autocast(x.device.type, enabled=False):
-            k, q, position_weight = _normalised_terms(norm, widen, k, q, hidden, index)
+            k, centre, position_weight = _normalised_terms(norm, widen, k, q, hidden, index)
 
-        def logits_of(keys: Tensor, q: Tensor, hidden: Tensor) -> Tensor:
-            edges = torch.addmm((keys - q[:, None]).flatten(0, 1), hidden.flatten(0, 1), position_weight.mT)
+        def logits_of(keys: Tensor, centre: Tensor, hidden: Tensor) -> Tensor:
+            edges = torch.addmm((keys + centre[:, None]).flatten(0, 1), hidden.flatten(0, 1), position_weight.mT)
             return narrow(edges.relu_()).unflatten(0, keys.shape[:2])
 
-        weights = weights_of(_in_chunks(logits_of, k, index, q, hidden)).to(v.dtype)
+        weights = weights_of(_in_chunks(logits_of, k, index, centre, hidden)).to(v.dtype)
         # `widen` is linear and the weights sum to 1, so it runs once for each point, on the averaged hidden units.
         by_weight = widen.weight.unflatten(0, (-1, weights.shape[2]))
         position = torch.einsum("pwh,swh->psw", weights.mT @ hidden, by_weight).flatten(1)
@@ -113,10 +111,6 @@ def _weighted_sum(values: Tensor, weights: Tensor) -> Tensor:
     return (shared * weights.to(values.dtype).unsqueeze(2)).sum(1, dtype=values.dtype).flatten(1)
 
 
-def _chunk_elements(features: Tensor) -> int:
-    return _CPU_CHUNK if features.is_cpu else _GPU_CHUNK
-
-
 def _in_chunks(function: Callable[..., Tensor], table: Tensor, index: Tensor, *per_point: Tensor) -> Tensor:
     """`function(table[index], *per_point)`, some points at a time, with the edges formed again in backward."""
 
@@ -126,7 +120,7 @@ def _in_chunks(function: Callable[..., Tensor], table: Tensor, index: Tensor, *p
     if torch.compiler.is_compiling():  # a traced loop would recompile for every N
         return checkpoint(on_chunk, table, index, *per_point, use_reentrant=False)
     # Each chunk makes a gradient as large as the table, so smaller chunks than that would cost quadratic time.
-    step = max(1, max(_chunk_elements(table), 2 * table.numel()) // (index.shape[1] * table.shape[1]))
+    step = max(1, max(small_size(table), 2 * table.numel()) // (index.shape[1] * table.shape[1]))
     chunks = zip(*(tensor.split(step) for tensor in (index, *per_point)), strict=True)
     return torch.cat(
         [checkpoint(on_chunk, table, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks]
@@ -136,7 +130,7 @@ def _in_chunks(function: Callable[..., Tensor], table: Tensor, index: Tensor, *p
 def _normalised_terms(
     norm: nn.Module, widen: nn.Module, k: Tensor, q: Tensor, hidden: Tensor, index: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """k, q and a weight for which `k_j - q_i + weight hidden_ij` is `norm(k_j - q_i + widen(hidden_ij))`."""
+    """Terms a, b and W for which `a_j + b_i + W hidden_ij` is `norm(k_j - q_i + widen(hidden_ij))`."""
     dtype = q.dtype
     k, q, weight, bias = (at_least_float32(tensor) for tensor in (k, q, widen.weight, widen.bias))
     mean, variance = norm.running_mean, norm.running_var
@@ -148,7 +142,7 @@ def _normalised_terms(
             norm(torch.stack([mean - deviation, mean + deviation]).to(norm.weight.dtype))
     gain = norm.weight * (variance.to(k.dtype) + norm.eps).rsqrt()
     shift = torch.addcmul(norm.bias, bias - mean, gain)
-    return (k * gain).to(dtype), torch.addcmul(-shift, q, gain).to(dtype), (weight * gain[:, None]).to(dtype)
+    return (k * gain).to(dtype), torch.addcmul(shift, q, -gain).to(dtype), (weight * gain[:, None]).to(dtype)
 
 
 def _edge_statistics(k: Tensor, q: Tensor, weight: Tensor, hidden: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
@@ -164,7 +158,7 @@ def _edge_statistics(k: Tensor, q: Tensor, weight: Tensor, hidden: Tensor, index
     key_mean, query_mean = uses @ k / edges, q.mean(0)
     k, q, rows = k - key_mean, q - query_mean, hidden.flatten(0, 1)
     key_sums = NEIGHBOR_SUM(k[None], index[None], k.new_ones(1, *index.shape), current_backend())[0]
-    squares = uses @ k.square() + (q * torch.add(key_sums, q, alpha=-index.shape[1] / 2)).sum(0) * -2
+    squares = uses @ k.square() + (q * (index.shape[1] * q - 2 * key_sums)).sum(0)
     with_hidden = 2 * (k.mT @ incoming - q.mT @ hidden.sum(1)) + weight @ (rows.mT @ rows)
     variance = (squares + (weight * with_hidden).sum(1)) / edges
     return key_mean - query_mean + linear(hidden_mean, weight), variance.clamp(min=0)
