@@ -62,6 +62,17 @@ def footprint(kernel: Any) -> Footprint:
     return Footprint(kernel.metadata.shared, int(usage["REG"]), int(usage["STACK"]))
 
 
+def main_loop(kernel: Any) -> list[str]:
+    """The machine instructions, by name, of a kernel's longest loop that uses tensor cores."""
+    listing = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+\s+)?(\w+)(.*?);", _dump(kernel, "-sass"))
+    loops = []
+    for end, name, operands in listing:
+        if name == "BRA":
+            span = range(int(operands.rpartition("0x")[2], 16), int(end, 16) + 1)
+            loops.append([name for address, name, _ in listing if int(address, 16) in span])
+    return max((loop for loop in loops if any("MMA" in name for name in loop)), key=len, default=[])
+
+
 def _dump(kernel: Any, option: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
         binary.write(kernel.asm["cubin"])

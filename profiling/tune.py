@@ -1,7 +1,7 @@
 """Finds the rows of `pointattn.kernels.tiles.TABLE`, and prints them in that table's form.
 
 python -m pointattn.profiling.tune                   time the candidates on this GPU
-python -m pointattn.profiling.tune --capability 90   no GPU: step down from the table until nothing spills
+python -m pointattn.profiling.tune --capability 90   no GPU: step down from the table while that saves instructions
 """
 
 import functools
@@ -24,8 +24,7 @@ from pointattn.position import MAX_HIDDEN_UNITS
 from pointattn.scores import Scores
 
 KERNELS = tuple(dict.fromkeys(kernel for kernel, _, _ in tiles.TABLE))
-# A few registers spilled outside the loop cost less than a smaller tile does.
-_TOLERATED_SPILL = 64
+_SPILL_COST = 3  # further instructions that a spilled register's load or store counts for
 _NO_ONE_TILE = Tiles(0, 64, 4, 2)
 
 
@@ -50,6 +49,7 @@ def candidates(row: Row) -> list[Tiles]:
             (64, 64, 4),
             (128, 32, 8),
             (64, 32, 4),
+            (128, 16, 8),
             (64, 16, 4),
             (32, 32, 8),
             (32, 16, 8),
@@ -108,32 +108,39 @@ def _run_workload(row: Row, on: str, heaviest: bool) -> None:
     supertokens.pool_backward(scores, v, 1e-6, pooled, mass, lse, None, features(count), None)
 
 
-def footprints(row: Row, choice: Tiles | None, capability: int, heaviest: bool = False) -> list[offline.Footprint]:
-    """Compiles a row's kernels for a GPU, which need not be there."""
+def compile_row(row: Row, choice: Tiles | None, capability: int, heaviest: bool = False) -> list[Any]:
+    """A row's kernels, built for a GPU that need not be there."""
     with offline.compiling_for(capability) as compiled:
         for launch in launches(row, choice, "cpu", heaviest):
             launch()
-    return [offline.footprint(kernel) for kernel in compiled]
+    return compiled
 
 
 def _shortlist(row: Row, capability: int, is_timed: bool) -> list[Tiles]:
-    """Every candidate that fits the tier's shared memory; or, untimed, the first of them that hardly spills."""
+    """Every candidate that fits the tier's shared memory; or, untimed, the one with the fewest instructions a score."""
     tier = tiles.tier(device.Card(capability, 0))
     limit = device.SHARED_BYTES[90 if tier == "large" else 86]
-    choices, current = candidates(row), tiles.TABLE[row.kernel, tier, row.dtype.itemsize][WIDTHS.index(row.width)]
-    if not is_timed:  # only a timing can justify a step up from the table
-        choices = choices[choices.index(Tiles(*current)) :] if current in choices else []
-    spills: dict[Tiles, int] = {}
-    for choice in choices:
-        if not is_timed and any(tried[:3] == choice[:3] for tried in spills):
-            continue  # fewer stages free no registers
-        if all(used.shared_bytes <= limit for used in footprints(row, choice, capability, heaviest=True)):
-            spills[choice] = max(used.spilled_bytes for used in footprints(row, choice, capability))
-            if not is_timed and spills[choice] <= _TOLERATED_SPILL:
-                return [choice]
-    if not spills or (not is_timed and row.kernel.endswith("one_tile")):
-        return [_NO_ONE_TILE]
-    return list(spills) if is_timed else [min(spills, key=spills.__getitem__)]
+
+    def fits(choice: Tiles) -> bool:
+        return all(kernel.metadata.shared <= limit for kernel in compile_row(row, choice, capability, heaviest=True))
+
+    choices = candidates(row)
+    if is_timed:
+        for choice in (choices := list(filter(fits, choices))):
+            compile_row(row, choice, capability)  # into the cache on disk
+        return choices or [_NO_ONE_TILE]
+    current = Tiles(*tiles.TABLE[row.kernel, tier, row.dtype.itemsize][WIDTHS.index(row.width)])
+    costs: dict[Tiles, float] = {}
+    # Only a timing can justify a step up from the table.
+    for choice in choices[choices.index(current) :] if current in choices else []:
+        if any(tried[:3] == choice[:3] for tried in costs) or not fits(choice):
+            continue
+        loop = offline.main_loop(compile_row(row, choice, capability)[0])
+        spills = sum(name in ("LDL", "STL") for name in loop)
+        costs[choice] = (len(loop) + _SPILL_COST * spills) * choice.warps / (choice.held * choice.step)
+        if spills <= len(loop) / 20 or len(costs) == 3:
+            break
+    return [min(costs, key=costs.__getitem__, default=_NO_ONE_TILE)]
 
 
 def _milliseconds(row: Row, choice: Tiles) -> float:

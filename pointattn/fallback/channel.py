@@ -12,31 +12,43 @@ from pointattn.scores import count_clouds, sum_dtype
 def gram(a: Tensor, b: Tensor, power: int, bounds: Tensor | None) -> Tensor:
     heads, dim = a.shape[2:]
     moments = a.new_zeros(count_clouds(a, bounds), heads, dim + 2 * (power > 0), dim, dtype=sum_dtype(a))
-    for rows in _pieces(a, bounds):
+    for rows in _pieces(a, bounds, is_copied=power == 2):
         left, right, sums = rows.load(a), rows.load(b), rows.per_cloud(moments)
-        sums[:, :, :dim] += left.mT @ right
+        _multiply(sums[:, :, :dim], left.mT, right, adds=True)
         if power:
             for row, tile in enumerate((left, right)):
-                sums[:, :, dim + row] += (tile if power == 1 else tile * tile).transpose(1, 2).sum(1)
+                sums[:, :, dim + row].add_((tile if power == 1 else tile * tile).transpose(1, 2).sum(1))
     return moments
 
 
 def mix(products: Sequence[tuple[Tensor, Tensor, Tensor | None, Tensor | None]], bounds: Tensor | None) -> list[Tensor]:
     """For each (x, matrix, shift, shifted): `x @ matrix + shift * shifted`, where a missing `shifted` is 1."""
     outputs = [x.new_empty(x.shape) for x, *_ in products]
-    for rows in _pieces(outputs[0], bounds):
+    for rows in _pieces(outputs[0], bounds, is_copied=False):
         for (x, matrix, shift, shifted), out in zip(products, outputs, strict=True):
-            tile = rows.load(x) @ rows.per_cloud(matrix)
+            target = rows.by_head(out)
+            tile = target if out.dtype == matrix.dtype else matrix.new_empty(target.shape)
+            _multiply(tile, rows.load(x), rows.per_cloud(matrix), adds=False)
             if shift is not None and shifted is not None:
-                tile.addcmul_(rows.load(shifted), rows.per_cloud(shift)[:, :, None])
+                tile.addcmul_(rows.by_head(shifted), rows.per_cloud(shift)[:, :, None])
             elif shift is not None:
                 tile += rows.per_cloud(shift)[:, :, None]
-            rows.by_head(out).copy_(tile)
+            if tile is not target:
+                target.copy_(tile)
     return outputs
 
 
-def _pieces(x: Tensor, bounds: Tensor | None) -> Iterator[Rows]:
-    points = max(256, tiles.tile_elements(x, x, x) // max(1, x.shape[2] * x.shape[3]))
+def _multiply(out: Tensor, a: Tensor, b: Tensor, adds: bool) -> None:
+    """`a @ b` for (clouds, heads, ...) tensors. BLAS takes one batch axis of any stride, where two force a copy."""
+    axis = int(out.shape[0] > out.shape[1])
+    for target, left, right in zip(out.unbind(axis), a.unbind(axis), b.unbind(axis), strict=True):
+        target.baddbmm_(left, right, beta=int(adds))
+
+
+def _pieces(x: Tensor, bounds: Tensor | None, is_copied: bool) -> Iterator[Rows]:
+    # A single head that is neither widened nor copied gains nothing from staying in the cache.
+    is_whole = x.shape[2] == 1 and x.itemsize > 2 and not is_copied
+    points = x.numel() if is_whole else max(256, tiles.tile_elements(x) // max(1, x.shape[2] * x.shape[3]))
     for (run,) in tiles.equal_clouds((x, bounds)):
         for clouds in run.cut_clouds(points // max(1, run.length)):
             yield from clouds.cut_rows(points)

@@ -11,7 +11,7 @@ from torch import Tensor
 from pointattn.scores import LOG2E, Scores, count_clouds, sum_dtype
 
 # Elements in one tile: what stays in a CPU's cache, and what hides a GPU's launches.
-_CPU_TILE, _GPU_TILE, _SMALLEST_TILE = 1 << 19, 1 << 24, 1 << 16
+_CPU_TILE, _GPU_TILE, _SMALLEST_TILE = 1 << 19, 1 << 24, 1 << 18
 
 
 class Rows(NamedTuple):
@@ -27,9 +27,11 @@ class Rows(NamedTuple):
     def of(self, tensor: Tensor) -> Tensor:
         """A (clouds, rows, ...) view."""
         if self.packed_at is None:
-            return self.per_cloud(tensor)[:, self.start : self.stop]
-        packed = tensor[0, self.packed_at : self.packed_at + self.clouds * self.length]
-        return packed.unflatten(0, (self.clouds, self.length))[:, self.start : self.stop]
+            clouds = self.per_cloud(tensor)
+        else:
+            packed = tensor[0, self.packed_at : self.packed_at + self.clouds * self.length]
+            clouds = packed.unflatten(0, (self.clouds, self.length))
+        return clouds if self.stop - self.start == self.length else clouds[:, self.start : self.stop]
 
     def by_head(self, tensor: Tensor) -> Tensor:
         """A (clouds, heads, rows, ...) view."""
@@ -37,10 +39,11 @@ class Rows(NamedTuple):
 
     def load(self, features: Tensor) -> Tensor:
         """(clouds, heads, rows, dim) in `sum_dtype`. It may be a view, so leave it unchanged."""
-        return self.by_head(features).to(sum_dtype(features))
+        tile = self.by_head(features)
+        return tile if tile.itemsize > 2 else tile.float()
 
     def per_cloud(self, tensor: Tensor) -> Tensor:
-        return tensor[self.first_cloud : self.first_cloud + self.clouds]
+        return tensor if tensor.shape[0] == self.clouds else tensor[self.first_cloud : self.first_cloud + self.clouds]
 
     def cut_rows(self, size: int) -> list["Rows"]:
         """Near-equal pieces of at most `size` rows."""
