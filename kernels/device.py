@@ -29,7 +29,7 @@ class Card(NamedTuple):
 def card(device: torch.device) -> Card:
     """The GPU behind a device. The interpreter stands in for a small one."""
     if device.type != "cuda":
-        return Card(capability=90, processors=4)
+        return Card(capability=90, processors=8)
     properties = torch.cuda.get_device_properties(device)
     return Card(10 * properties.major + properties.minor, properties.multi_processor_count)
 

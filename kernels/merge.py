@@ -1,6 +1,5 @@
 """Splitting a long stream of rows over several programs, and merging their partial results in a fixed order."""
 
-
 import torch
 import triton
 import triton.language as tl
@@ -12,18 +11,21 @@ from pointattn.kernels.products import added, scaled
 from pointattn.kernels.score_tile import MASKED, inverse_or_zero, log_sum_exp, safe_shift
 from pointattn.kernels.views import View, load_column, load_tile, store_column, store_tile, view, zero_tile
 
-_PROGRAMS_PER_PROCESSOR = 4
+# Warps on each processor: enough to leave a launch whole, and what a split one aims for.
+_ENOUGH_WARPS, _FULL_WARPS = 6, 16
+_MAX_SPLITS = 256  # the merge walks them one by one
 # A split streams at least this many rows, to repay its start, and this many times the rows that it holds, so that
 # the partial results stay smaller than the inputs.
 _MIN_SPAN, _MIN_ASPECT = 256, 2
 _ROWS = 8
 
 
-def count_splits(programs: int, held_rows: int, streamed_rows: int, clouds: int, on: torch.device) -> int:
+def count_splits(programs: int, warps: int, held_rows: int, streamed_rows: int, clouds: int, on: torch.device) -> int:
     """Into how many parts to cut each cloud's stream so that the card is full. Rows count over all clouds."""
-    if programs == 0:
+    processors = device.card(on).processors
+    if not 0 < programs * warps < _ENOUGH_WARPS * processors:
         return 1
-    wanted = _PROGRAMS_PER_PROCESSOR * device.card(on).processors // programs
+    wanted = min(_FULL_WARPS * processors // (programs * warps), _MAX_SPLITS)
     # Rounded down to a power of two, so that nearby sizes agree on whether to split.
     streamed_rows = 1 << streamed_rows.bit_length() >> 1
     return max(1, min(wanted, streamed_rows // max(_MIN_SPAN * clouds, _MIN_ASPECT * held_rows)))
@@ -73,7 +75,7 @@ def _merge(
     place, first = find_tile(clouds, tl.program_id(0) // heads, tl.program_id(0) % heads, ROWS)
     sums, top, total = zero_tile(out, ROWS), tl.full((ROWS,), MASKED, tl.float32), tl.full((ROWS,), 0, tl.float32)
     # Unrolling keeps several loads in flight.
-    for split in tl.range(splits, loop_unroll_factor=4):
+    for split in tl.range(splits, loop_unroll_factor=8):
         part = Place(place.cloud, place.batch, place.start, place.length, split * heads + place.head)
         tile, weight = load_tile(partials, part, first, ROWS), tl.full((ROWS,), 1, tl.float32)
         if tops is not None:

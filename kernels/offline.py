@@ -50,8 +50,8 @@ def compiling_for(capability: int, processors: int = 132) -> Iterator[list[Any]]
     with (
         mock.patch.object(triton.runtime.driver, "_active", _AbsentDriver(capability)),
         mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(device, "card", lambda _: device.Card(capability, processors)),
-        mock.patch("pointattn.backend.triton_obstacle", lambda _: None),
+        mock.patch.object(device, "card", return_value=device.Card(capability, processors)),
+        mock.patch("pointattn.backend.triton_obstacle", return_value=None),
     ):
         yield compiled
 

@@ -47,5 +47,5 @@ def _plan(tiles: Tiles, scores: Scores, holds_keys: bool, may_split: bool) -> Pl
     programs, splits = count_tiles(held, bounds, tiles.held) * held.shape[2], 1
     if may_split:
         held_rows, streamed_rows = held.shape[0] * held.shape[1], streamed.shape[0] * streamed.shape[1]
-        splits = count_splits(programs, held_rows, streamed_rows, count_clouds(held, bounds), held.device)
+        splits = count_splits(programs, tiles.warps, held_rows, streamed_rows, count_clouds(held, bounds), held.device)
     return Plan(scores, tiles, programs * splits, splits)

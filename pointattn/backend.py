@@ -56,7 +56,7 @@ def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype, widt
     if backend in ("torch", "reference"):
         return "torch", "it was asked for"
     if backend == "auto" and device.type != "cuda":
-        return "torch", f"the kernels need an NVIDIA GPU, and the tensors are on {device.type}"
+        return "torch", "the kernels need tensors on an NVIDIA GPU"
     obstacle: str | None
     if dtype == torch.float64:
         obstacle = "the kernels do not take float64"
@@ -65,7 +65,7 @@ def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype, widt
     else:
         obstacle = triton_obstacle(device)
     if obstacle is None:
-        return "triton", f"the kernels run on {device}"
+        return "triton", "the kernels run on this device"
     if backend == "triton":
         raise RuntimeError(f"the triton backend cannot run: {obstacle}")
     _warn_once(obstacle)

@@ -86,7 +86,7 @@ class Packing:
             return self.bounds
         if device in self._copies:
             return self._copies[device]
-        with torch.inference_mode(False):  # the copy may later be saved for a backward pass
+        with torch.inference_mode(False):
             copy = self.bounds.to(device)
         if not torch.compiler.is_compiling():
             self._copies[device] = copy
@@ -112,7 +112,8 @@ def _read_integers(name: str, values: Integers) -> Tensor:
         raise TypeError(f"{name} must hold integers; got {tensor.dtype}")
     if tensor.ndim != 1:
         raise ValueError(f"{name} must have one axis; got shape {tuple(tensor.shape)}")
-    return tensor.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
+    with torch.inference_mode(False):  # the copy may later be saved for a backward pass
+        return tensor.to(torch.int64, memory_format=torch.contiguous_format, copy=True)
 
 
 def _preview(values: Tensor) -> str:
