@@ -209,6 +209,16 @@ def test_point_transformer_statistics_survive_a_large_mean():
     torch.testing.assert_close(out, expected.float(), rtol=1e-5, atol=1e-3)
 
 
+def test_point_transformer_recomputes_with_the_weights_of_the_call():
+    (layer, *inputs), other = build(point_transformer), build(point_transformer)[0]
+
+    def borrowed(layer, *inputs):
+        return torch.func.functional_call(other, layer.state_dict(keep_vars=True), (list(inputs),))
+
+    with use_backend("torch"):
+        assert_matches(layer, point_transformer, *inputs, call=borrowed)
+
+
 def test_point_transformer_takes_a_packing_for_the_offset():
     layer, xyz, x, offset = build(point_transformer)
     assert torch.equal(layer((xyz, x, Packing.from_offset(offset))), layer([xyz, x, offset]))

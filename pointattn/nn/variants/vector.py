@@ -81,15 +81,15 @@ class VectorAttention(nn.Module):
         if not elements or prefers_formula(elements, q) or not are_plain(widen, norm, rectify, narrow):
             position = widen(hidden)
             # Subtracting q would negate every edge's gradient.
-            logits = _on_edges([norm, rectify, narrow], F.group(k, index) + position + (-q)[:, None])
+            logits = _on_edges([norm, rectify, narrow], (F.group(k, index) + position).add_(-q[:, None]))
             return _weighted_sum(F.group(v, index) + position, weights_of(logits))
 
         with torch.autocast(x.device.type, enabled=False):
             k, centre, position_weight = _normalised_terms(norm, widen, k, q, hidden, index)
+        narrowing = narrow.weight, narrow.bias  # by the time of backward, functional_call has swapped them back
 
         def logits_of(keys: Tensor, centre: Tensor, hidden: Tensor) -> Tensor:
-            edges = torch.addmm((keys + centre[:, None]).flatten(0, 1), hidden.flatten(0, 1), position_weight.mT)
-            return narrow(edges.relu_()).unflatten(0, keys.shape[:2])
+            return linear(linear(hidden, position_weight).add_(keys).add_(centre[:, None]).relu_(), *narrowing)
 
         weights = weights_of(_in_chunks(logits_of, k, index, centre, hidden)).to(v.dtype)
         # `widen` is linear and the weights sum to 1, so it runs once for each point, on the averaged hidden units.
