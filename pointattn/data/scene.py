@@ -10,7 +10,7 @@ from pointattn.data.cloud import Cloud
 from pointattn.data.terrain import WINDOWS, occupied_cells, terrain_levels
 from pointattn.data.units import local_metres
 
-HEIGHTS = len(WINDOWS)
+HEIGHTS = len(WINDOWS) + 1
 MAX_HEIGHT = 300.0
 MAX_EXTENT = 1e8
 
@@ -29,7 +29,7 @@ class Scene:
 
     Attributes:
         xyz: (points, 3) float64, in metres from the scene's median.
-        features: (points, channels) float16: HEIGHTS heights above the terrain in metres, then the fields.
+        features: (points, channels) float16: HEIGHTS heights and depths in metres, then the fields.
         density: points per occupied square metre.
     """
 
@@ -65,7 +65,11 @@ def make_scene(cloud: Cloud, fields: Sequence[str], units: str | None = None) ->
     cells, cell_of_point = occupied_cells(xyz)
     features = np.zeros((len(xyz), feature_count(fields)), np.float16)
     for channel, level in enumerate(terrain_levels(xyz[:, 2], cells, cell_of_point).T):
-        features[:, channel] = np.minimum(xyz[:, 2] - level[cell_of_point], MAX_HEIGHT)
+        features[:, channel] = np.clip(xyz[:, 2] - level[cell_of_point], 0, MAX_HEIGHT)
+    # The depth below the top tells a wall under its roof from a bush of the same height.
+    top = np.full(len(cells), -np.inf)
+    np.maximum.at(top, cell_of_point, xyz[:, 2])
+    features[:, HEIGHTS - 1] = np.minimum(top[cell_of_point] - xyz[:, 2], MAX_HEIGHT)
     present = fields_of(cloud)
     for field, channels in field_channels(fields).items():
         if field in present:

@@ -9,6 +9,9 @@ from scipy.spatial import cKDTree
 # does not spread low noise as a plain minimum would.
 WINDOWS = (1, 5, 15, 51)
 PATCH = 512
+# A cell that lies this many metres below all others in such a window holds noise.
+PIT_DEPTH, PIT_WINDOW = 10.0, 9
+HALO = max(WINDOWS) + PIT_WINDOW
 
 
 def occupied_cells(xyz: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -29,7 +32,7 @@ def terrain_levels(z: np.ndarray, cells: np.ndarray, cell_of_point: np.ndarray) 
     tree = cKDTree(cells, balanced_tree=False)
     patches = cells // PATCH
     for patch in pd.DataFrame(patches).drop_duplicates().to_numpy():
-        near = np.array(tree.query_ball_point((patch + 0.5) * PATCH, PATCH / 2 + max(WINDOWS), p=np.inf))
+        near = np.array(tree.query_ball_point((patch + 0.5) * PATCH, PATCH / 2 + HALO, p=np.inf))
         inside = (patches[near] == patch).all(axis=1)
         levels[near[inside]] = _open(cells[near], lowest[near])[inside]
     return levels
@@ -40,6 +43,9 @@ def _open(cells: np.ndarray, lowest: np.ndarray) -> np.ndarray:
     raster = np.full((rows.max() + 1, columns.max() + 1), np.inf)
     raster[rows, columns] = lowest
     empty = np.isinf(raster)
+    others = np.arange(PIT_WINDOW**2).reshape(PIT_WINDOW, -1) != PIT_WINDOW**2 // 2
+    around = ndimage.minimum_filter(raster, footprint=others, mode="constant", cval=np.inf)
+    raster = np.where(np.isfinite(around) & (raster < around - PIT_DEPTH), around, raster)
     levels = []
     for window in WINDOWS:
         eroded = np.where(empty, -np.inf, ndimage.minimum_filter(raster, window, mode="nearest"))

@@ -78,6 +78,15 @@ class Learner(lightning.LightningModule):
         # Dropout and sampling then draw the same numbers whether or not the run was resumed.
         if batch_index == 0:
             torch.manual_seed(hash((self.config.training["seed"], self.global_step, self.global_rank)))
+        for module in self.network.modules():
+            if isinstance(module, torch.nn.BatchNorm1d):
+                module.momentum = min(max(10 / self.steps, 0.02), 0.5)  # a longer run can average over more batches
+                module.train(self.global_step < (1 - self.plan.frozen_share) * self.steps)
+
+    def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
+        # Lightning's own clipping refuses a fused optimizer under mixed precision.
+        if self.plan.max_gradient_norm:
+            torch.nn.utils.clip_grad_norm_(self.network.parameters(), self.plan.max_gradient_norm)
 
     def training_step(self, batch: Sample, batch_index: int) -> Tensor:
         loss = self._loss(classify(self.network, self.config, batch), batch["labels"])

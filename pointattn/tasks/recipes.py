@@ -26,9 +26,14 @@ SMALL_NETWORKS: dict[str, tuple[dict[str, Any], int]] = {
 
 @dataclass(frozen=True)
 class Recipe:
-    """`epochs` gives the length of training where `steps` is None. `options` go to `models.create`.
+    """The settings of a training.
 
-    With `balanced`, an epoch holds the shapes of rare categories more than once.
+    Attributes:
+        frozen_share: the last share of the steps, in which BatchNorm keeps its statistics as it will in prediction.
+            A few blocks can be all forest or all roof, and their own statistics hide just that.
+        balanced: whether an epoch holds the shapes of rare categories more than once.
+        epochs: the length of training where `steps` is None.
+        options: for `models.create`.
     """
 
     points: int
@@ -36,6 +41,8 @@ class Recipe:
     learning_rate: float
     weight_decay: float
     optimizer: str = "adamw"
+    max_gradient_norm: float | None = 0.5
+    frozen_share: float = 0.0
     balanced: bool = True
     steps: int | None = None
     epochs: int | None = None
@@ -91,11 +98,14 @@ def _named_recipe(name: str, model: str, task: str) -> Recipe:
         task
     ]
     scenes = task == "segmentation"
+    thesis: dict[str, Any] = {"optimizer": "sgd", "max_gradient_norm": None, "balanced": False}
     if name == "lu":
-        return Recipe(points, 16, 0.01, 1e-4, "sgd", balanced=False, epochs=epochs)
+        return Recipe(points, 16, 0.01, 1e-4, epochs=epochs, **thesis)
     if name == "tang":
-        return Recipe(points, 8, 0.001, 8e-4, "sgd", balanced=False, epochs=250)
+        return Recipe(points, 8, 0.001, 8e-4, epochs=250, **thesis)
     if name == "full":
-        return Recipe(points, 16 if scenes else 32, 3e-3, 0.05, steps=4000 if scenes else 10_000)
+        shapes = Recipe(points, 32, 3e-3, 0.05, steps=10_000)
+        return replace(shapes, batch_size=16, steps=4000, frozen_share=0.5) if scenes else shapes
     options, steps = SMALL_NETWORKS[model]
-    return Recipe(4096 if scenes else 512, 4 if scenes else 32, 8e-3, 0.02, steps=steps, options=options)
+    shapes = Recipe(512, 32, 8e-3, 0.02, steps=steps, options=options)
+    return replace(shapes, points=points, batch_size=4, frozen_share=0.5) if scenes else shapes

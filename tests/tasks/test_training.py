@@ -157,3 +157,8 @@ def test_parts_are_segmented_within_their_category(tmp_path):
     assert scores["instance_mean_iou"] > 80
     confusion = np.array(scores["confusion"])
     assert confusion[:2, 2:].sum() == confusion[2:, :2].sum() == 0
+
+
+def test_batch_norm_keeps_its_statistics_in_the_second_half(run):
+    weights = tasks.load_run(run).network.state_dict()
+    assert {int(count) for name, count in weights.items() if name.endswith("num_batches_tracked")} == {50}
