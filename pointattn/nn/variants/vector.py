@@ -1,6 +1,7 @@
 """Point Transformer's vector attention. An edge joins a point to one of its neighbours."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -65,12 +66,12 @@ class VectorAttention(nn.Module):
         (x,) = autocast_features(x=x)
         q, k, v = self.linear_q(x), self.linear_k(x), self.linear_v(x)
         xyz = at_least_float32(xyz)
-        offsets = (F.group(xyz, index) - xyz[:, None]).to(q.dtype)
+        offsets = (_gather(xyz, index) - xyz[:, None]).to(q.dtype)
         if blank is not None:
             k, v, index = pad(k, (0, 0, 0, 1)), pad(v, (0, 0, 0, 1)), index.masked_fill(blank, len(x))
             offsets = offsets.masked_fill(blank[..., None], 0)
-        *embed, widen = self.linear_p
-        norm, rectify, narrow, *finish = self.linear_w
+        sequences: Any = self.linear_p, self.linear_w
+        (*embed, widen), (norm, rectify, narrow, *finish) = sequences
         hidden = _on_edges(embed, offsets)
 
         def weights_of(logits: Tensor) -> Tensor:
@@ -81,8 +82,8 @@ class VectorAttention(nn.Module):
         if not elements or prefers_formula(elements, q) or not are_plain(widen, norm, rectify, narrow):
             position = widen(hidden)
             # Subtracting q would negate every edge's gradient.
-            logits = _on_edges([norm, rectify, narrow], (F.group(k, index) + position).add_(-q[:, None]))
-            return _weighted_sum(F.group(v, index) + position, weights_of(logits))
+            logits = _on_edges([norm, rectify, narrow], (_gather(k, index) + position).add_(-q[:, None]))
+            return _weighted_sum(_gather(v, index) + position, weights_of(logits))
 
         with torch.autocast(x.device.type, enabled=False):
             k, centre, position_weight = _normalised_terms(norm, widen, k, q, hidden, index)
@@ -96,6 +97,11 @@ class VectorAttention(nn.Module):
         by_weight = widen.weight.unflatten(0, (-1, weights.shape[2]))
         position = torch.einsum("pwh,swh->psw", weights.mT @ hidden, by_weight).flatten(1)
         return _in_chunks(_weighted_sum, v, index, weights) + position + widen.bias.to(v.dtype)
+
+
+def _gather(table: Tensor, index: Tensor) -> Tensor:
+    """`F.group` for an index with no missing neighbour, which spares it a padded copy of the table."""
+    return table.index_select(0, index.flatten()).unflatten(0, index.shape) if table.is_cpu else table[index]
 
 
 def _on_edges(layers: list[nn.Module], edges: Tensor) -> Tensor:
@@ -115,7 +121,7 @@ def _in_chunks(function: Callable[..., Tensor], table: Tensor, index: Tensor, *p
     """`function(table[index], *per_point)`, some points at a time, with the edges formed again in backward."""
 
     def on_chunk(table: Tensor, index: Tensor, *per_point: Tensor) -> Tensor:
-        return function(F.group(table, index), *per_point)
+        return function(_gather(table, index), *per_point)
 
     if torch.compiler.is_compiling():  # a traced loop would recompile for every N
         return checkpoint(on_chunk, table, index, *per_point, use_reentrant=False)
@@ -128,13 +134,13 @@ def _in_chunks(function: Callable[..., Tensor], table: Tensor, index: Tensor, *p
 
 
 def _normalised_terms(
-    norm: nn.Module, widen: nn.Module, k: Tensor, q: Tensor, hidden: Tensor, index: Tensor
+    norm: nn.BatchNorm1d, widen: nn.Linear, k: Tensor, q: Tensor, hidden: Tensor, index: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Terms a, b and W for which `a_j + b_i + W hidden_ij` is `norm(k_j - q_i + widen(hidden_ij))`."""
     dtype = q.dtype
     k, q, weight, bias = (at_least_float32(tensor) for tensor in (k, q, widen.weight, widen.bias))
     mean, variance = norm.running_mean, norm.running_var
-    if norm.training or mean is None:
+    if norm.training or mean is None or variance is None:
         mean, variance = _edge_statistics(k, q, weight, at_least_float32(hidden), index)
         mean = mean + bias
         with torch.no_grad():  # two rows with the same mean and unbiased variance let `norm` track them itself
