@@ -18,7 +18,7 @@ from pointattn.scores import count_clouds
 
 
 class Matrices(NamedTuple):
-    """A kernel argument: (clouds, heads, rows, columns) in float32. Either of the last two axes may be adjacent."""
+    """A kernel argument: (clouds, heads, rows, columns). Either of the last two axes may be adjacent."""
 
     pointer: Any
     cloud_stride: Any
@@ -45,12 +45,14 @@ def mix(products: Sequence[tuple[Tensor, Tensor, Tensor | None, Tensor | None]],
     like = outputs[0]
     heads, dim = like.shape[2:]
     rows, block, warps, stages = tiles_for("mix", like, dim)
+    if dim > 64 and like.dtype == torch.bfloat16:  # every program reads much of a wide matrix, so round it once
+        products = [(x, matrix.bfloat16(), shift, shifted) for x, matrix, shift, shifted in products]
     jobs = tuple(
         (view(x), view(out), _matrices(matrix), None if shift is None else _matrices(shift.unsqueeze(2)), view(shifted))
         for (x, matrix, shift, shifted), out in zip(products, outputs, strict=True)
     )
     programs = count_tiles(like, bounds, rows) * heads * triton.cdiv(dim, block)
-    arguments = jobs, clouds_of(like, bounds), heads, rows, block, precision(like.dtype)
+    arguments = jobs, clouds_of(like, bounds), heads, len(jobs), rows, block, precision(like.dtype)
     device.launch(_mix, programs, like.device, *arguments, num_warps=warps, num_stages=stages)
     return outputs
 
@@ -105,7 +107,13 @@ def _power(x: tl.tensor, POWER: tl.constexpr) -> tl.tensor:
 
 @triton.jit(do_not_specialize=["heads"])
 def _mix(
-    jobs: tl.tuple, clouds: Clouds, heads: tl.tensor, ROWS: tl.constexpr, BLOCK: tl.constexpr, PRECISION: tl.constexpr
+    jobs: tl.tuple,
+    clouds: Clouds,
+    heads: tl.tensor,
+    JOBS: tl.constexpr,
+    ROWS: tl.constexpr,
+    BLOCK: tl.constexpr,
+    PRECISION: tl.constexpr,
 ) -> None:
     """The jobs of one program read the same rows, so only the first fetches them from memory."""
     DIM: tl.constexpr = jobs[0][0].width
@@ -113,7 +121,7 @@ def _mix(
     first_column, rest = tl.program_id(0) % BLOCKS * BLOCK, tl.program_id(0) // BLOCKS
     place, first = find_tile(clouds, rest // heads, rest % heads, ROWS)
     if first < place.length:
-        for job in tl.static_range(len(jobs)):
+        for job in tl.static_range(JOBS):
             _mix_block(*jobs[job], place, first, first_column, ROWS, BLOCK, PRECISION)
 
 

@@ -8,6 +8,8 @@ import torch
 import triton
 import triton.language as tl
 
+from pointattn.kernels import relaunch
+
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 
 # Shared memory that one program may use, in bytes, by compute capability. Other cards get the smallest.
@@ -44,9 +46,9 @@ def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **
             kernel[(programs,)](*arguments, **options)
     elif device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
-            kernel[(programs,)](*arguments, **options)
+            relaunch.run(kernel, programs, device.index, arguments, options)
     else:
-        kernel[(programs,)](*arguments, **options)
+        relaunch.run(kernel, programs, device.index, arguments, options)
 
 
 def obstacle(device: torch.device) -> str | None:

@@ -32,6 +32,11 @@ class View(NamedTuple):
     width: Any  # constexpr
     unit: Any  # constexpr: the strides count in this many elements, which lets loads be that wide
 
+    def variant(self) -> tuple[Any, ...]:
+        """What Triton compiles for. Hidden numbers differ only in taking 32 bits or 64."""
+        pointer, batch, _, head, width, unit = self
+        return pointer.dtype, pointer.data_ptr() % 16 == 0, batch < 2**31, head < 2**31, width.value, unit.value
+
 
 class Column(NamedTuple):
     """A kernel argument: one number for each row, (batch, rows) or (batch, rows, heads). The strides are hidden."""
@@ -40,6 +45,10 @@ class Column(NamedTuple):
     batch_stride: Any
     row_stride: Any
     head_stride: Any
+
+    def variant(self) -> tuple[Any, ...]:
+        pointer, batch, _, head = self
+        return pointer.dtype, pointer.data_ptr() % 16 == 0, batch < 2**31, head < 2**31
 
 
 def view(tensor: Tensor | None) -> View | Column | None:
@@ -51,7 +60,7 @@ def view(tensor: Tensor | None) -> View | Column | None:
     if strides[1] >= _MAX_ROW_STRIDE or (width > 1 and strides[3] != 1):
         tensor = tensor.new_empty(tensor.shape).copy_(tensor)
         strides = tensor.stride()
-    return tuple.__new__(View if width else Column, (tensor, *_layout(strides, width)))
+    return (View if width else Column)(tensor, *_layout(strides, width))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -46,6 +46,12 @@ def test_every_kernel_builds_with_tensor_cores_and_wide_loads_and_without_atomic
 
 
 def test_a_new_number_of_points_compiles_nothing():
-    first, more = compiled("new_sizes", 90)
+    first, more = compiled("new_sizes")
     assert first > 0
     assert more == 0
+
+
+def test_a_relaunch_never_takes_a_kernel_compiled_for_other_arguments():
+    tritons, ours, pairs = compiled("relaunch_keys")
+    assert tritons > 100
+    assert ours == pairs
