@@ -219,6 +219,13 @@ def test_point_transformer_recomputes_with_the_weights_of_the_call():
         assert_matches(layer, point_transformer, *inputs, call=borrowed)
 
 
+def test_point_transformer_statistics_keep_their_digits_over_many_edges():
+    layer, offset = compat.PointTransformerLayer(8, 8, 4).to(DEVICE), torch.tensor([8192])
+    xyz, x = torch.rand(8192, 3, device=DEVICE), torch.randn(8192, 8, device=DEVICE)
+    out = layer([xyz, x, offset])
+    torch.testing.assert_close(out, layer.double()([xyz, x.double(), offset]).float(), rtol=0, atol=3e-5)
+
+
 def test_point_transformer_takes_a_packing_for_the_offset():
     layer, xyz, x, offset = build(point_transformer)
     assert torch.equal(layer((xyz, x, Packing.from_offset(offset))), layer([xyz, x, offset]))

@@ -16,6 +16,8 @@ from pointattn.nn.variants.shortcuts import are_plain, prefers_formula, small_si
 from pointattn.ops.grouping import NEIGHBOR_SUM
 from pointattn.packing import Packing
 
+_LONG = 1024  # rows for each channel
+
 
 class VectorAttention(nn.Module):
     """Point Transformer (PT): each point weighs its nearest neighbours channel by channel.
@@ -105,9 +107,13 @@ def _gather(table: Tensor, index: Tensor) -> Tensor:
 
 
 def _on_edges(layers: list[nn.Module], edges: Tensor) -> Tensor:
-    rows = edges.flatten(0, 1)
+    rows, is_eager_cpu = edges.flatten(0, 1), edges.is_cpu and not torch.compiler.is_compiling()
     for layer in layers:
-        rows = layer(rows)
+        # On a CPU, BatchNorm adds (rows, channels) one row after another in float32, and many rows lose four digits.
+        if isinstance(layer, nn.BatchNorm1d) and layer.training and is_eager_cpu and len(rows) > _LONG * rows.shape[1]:
+            rows = layer(rows.mT.contiguous().unsqueeze(0)).squeeze(0).mT.contiguous()
+        else:
+            rows = layer(rows)
     return rows.unflatten(0, edges.shape[:2])
 
 
