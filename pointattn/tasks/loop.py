@@ -80,7 +80,8 @@ class Learner(lightning.LightningModule):
             torch.manual_seed(hash((self.config.training["seed"], self.global_step, self.global_rank)))
         for module in self.network.modules():
             if isinstance(module, torch.nn.BatchNorm1d):
-                module.momentum = min(max(10 / self.steps, 0.02), 0.5)  # a longer run can average over more batches
+                # Its statistics follow the weights while those move fast, and later average over more batches.
+                module.momentum = max(10 / (10 + self.global_step), 0.02)
                 module.train(self.global_step < (1 - self.plan.frozen_share) * self.steps)
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:

@@ -131,7 +131,7 @@ def _claim_folder(out: Path, config: RunConfig) -> None:
 
 
 def _settings(config: RunConfig) -> dict[str, Any]:
-    flat = asdict(config) | {"classes": list(config.classes.items())}
+    flat: dict[str, Any] = asdict(config) | {"classes": list(config.classes.items())}
     network, training = flat.pop("network"), flat.pop("training")
     return flat | training | network
 
