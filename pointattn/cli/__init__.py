@@ -1,4 +1,4 @@
-"""The command line. Commands import what they need when they run, so that help works without the extras."""
+"""The command line. Commands import what they need as their first step, so help needs no PyTorch and no extra."""
 
 from typing import Annotated
 
@@ -36,7 +36,3 @@ app.command()(doctor)
 app.command()(train)
 app.command()(evaluate)
 app.command()(predict)
-
-
-def main() -> None:
-    app(prog_name="pointattn")

@@ -112,7 +112,10 @@ def profile(
         raise KeyboardInterrupt("nothing had been measured yet")
     results.verdicts = goals.judge(table, results)
     report.save(results, folder)
-    report.present(results, folder, screen)
+    try:
+        report.present(results, folder, screen)
+    except KeyboardInterrupt:
+        raise KeyboardInterrupt(f"the figures are kept; pointattn plot {folder} draws them") from None
     if results.interrupted:
         raise KeyboardInterrupt(f"{len(results.measurements)} of {len(trials)} trials are kept in {folder}")
     if failed := [each for each in results.measurements if each.status == FAILED and is_ours(each.contender)]:

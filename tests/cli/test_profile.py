@@ -1,4 +1,5 @@
 import signal
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -58,6 +59,14 @@ def test_an_interrupt_keeps_what_was_measured(tmp_path, monkeypatch, sent):
     results = read_json(tmp_path / "out" / "results.json")
     assert results.interrupted
     assert [each.mode for each in results.measurements] == ["forward", "forward"]
+
+
+def test_an_interrupt_while_drawing_says_how_to_finish(tmp_path, monkeypatch):
+    scripted_workers(monkeypatch, lambda *_: dict(TIMED))
+    with mock.patch("matplotlib.figure.Figure.savefig", side_effect=KeyboardInterrupt):
+        done = invoke("profile --device cpu --operators channel --sizes 64 --out out")
+    assert (done.exit_code, done.stderr) == (130, "interrupted: the figures are kept; pointattn plot out draws them\n")
+    assert names_in(tmp_path / "out") == ["results.csv", "results.json", "results.md"]
 
 
 def test_targets_print_met_or_missed(monkeypatch):
