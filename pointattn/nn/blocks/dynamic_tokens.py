@@ -48,9 +48,7 @@ class TokenSparsification(nn.Module):
     def forward(self, x: Tensor, count: int, packing: Packing | None = None) -> TokenSelection:
         """Keeps `count` rows of each cloud in (batch, points, dim) or packed (total, dim)."""
         check_clouds("x", x, packing, self.dim)
-        fewest = x.shape[1] if packing is None else int(packing.lengths.min())
-        if not 0 < count <= fewest:
-            raise ValueError(f"count must be from 1 to the size of the smallest cloud, {fewest}; got {count}")
+        _check_count(count, x, packing)
         embedded = self.embed(x)
         if packing is None:
             context = self.context(embedded.mean(dim=1, keepdim=True))
@@ -107,13 +105,25 @@ class TokenReconstruction(nn.Module):
         super().__init__()
         if normalize not in NORMALIZATIONS:
             raise ValueError(f"normalize must be one of {', '.join(NORMALIZATIONS)}; got {normalize!r}")
+        check_positive(heads=heads)
         self.heads, self.normalize = heads, normalize
 
     def forward(self, x: Tensor, tokens: Tensor, wca_map: F.AttentionMap) -> Tensor:
         """From points (batch, points, dim) or packed (total, dim) and tokens (batch, count, dim), new points."""
         check_shape("tokens", tokens, ("batch", "count", x.shape[-1]))
         spread = F.reconstruct_tokens(wca_map, tokens.unflatten(-1, (self.heads, -1)), normalize=self.normalize)
+        check_shape("x", x, (*spread.shape[:-2], tokens.shape[-1]))
         return x + spread.flatten(-2)
+
+
+def _check_count(count: int, x: Tensor, packing: Packing | None) -> None:
+    rule = "count must be from 1 to the size of the smallest cloud"
+    if packing is not None and torch.compiler.is_compiling():  # the lengths are not known until it runs
+        torch._assert_async((packing.bounds_on(x.device).diff() >= count).all(), rule)
+        return
+    fewest = x.shape[1] if packing is None else int(packing.lengths.min())
+    if not 0 < count <= fewest:
+        raise ValueError(f"{rule}, {fewest}; got {count}")
 
 
 def _gumbel_like(x: Tensor) -> Tensor:

@@ -51,17 +51,20 @@ class EdgeConvolution(nn.Module):
 
         Args:
             x: (batch, points, in_dim).
-            xyz: (batch, points, 3), around the origin and in units of about a neighbourhood's radius.
+            xyz: (batch, points, 3), in units of about a neighbourhood's radius. float64 keeps survey coordinates exact.
             neighbors: (batch, centres, k), as from `knn` or `ball_query`, with at least one in each row.
             centres: (batch, centres), the index of each centre. By default every point is one.
         """
+        check_shape("x", x, ("batch", "points", self.neighbor.in_features), ("total", self.neighbor.in_features))
+        check_shape("xyz", xyz, (*x.shape[:-1], 3))
+        check_shape("neighbors", neighbors, (*(x.shape[:-1] if centres is None else centres.shape), "k"))
 
         def at_centres(values: Tensor) -> Tensor:
             return values if centres is None else take_points(values, centres)
 
         projected = self.neighbor(x)
-        # An offset is a small difference of large coordinates, which 16 bits would lose.
-        source = at_least_float32(projected)
+        # An offset is a small difference of large coordinates, which a narrower dtype would lose.
+        source = at_least_float32(projected.to(torch.promote_types(projected.dtype, xyz.dtype)))
         with torch.autocast(x.device.type, enabled=False):
             position = xyz.to(source.dtype) @ self.offset.to(source.dtype)
         source = source + position

@@ -59,3 +59,20 @@ def test_packed_clouds_equal_each_alone(normalize):
     module = Module(normalize).to(DEVICE).eval()
     alone = [module(x[None, rows], xyz[None, rows])[0][0] for rows in (slice(13), slice(13, 40))]
     torch.testing.assert_close(module(x, xyz, Packing.from_lengths([13, 27]))[0], torch.cat(alone))
+
+
+def test_packed_clouds_compile_as_one_graph():
+    x, xyz = torch.randn(40, 16, device=DEVICE), torch.randn(40, 3, device=DEVICE)
+    module, packing = Module("sum").to(DEVICE).eval(), Packing.from_lengths([13, 27])
+    compiled = torch.compile(lambda packing: module(x, xyz, packing)[0], fullgraph=True, backend="eager")
+    torch.testing.assert_close(compiled(packing), module(x, xyz, packing)[0])
+    if DEVICE.type == "cpu":  # the assertion would leave a GPU unusable
+        with pytest.raises(RuntimeError, match="smallest cloud"):
+            compiled(Packing.from_lengths([4, 36]))
+
+
+def test_reconstruction_refuses_points_that_would_broadcast():
+    x, module = torch.randn(2, 30, 16, device=DEVICE), Module("sum").to(DEVICE)
+    _, tokens, wca_map = module(x, x[..., :3])
+    with pytest.raises(ValueError, match=r"x must have shape \(2, 30, 16\)"):
+        module.reconstruct(x[:1], tokens, wca_map)

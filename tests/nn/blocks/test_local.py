@@ -121,3 +121,20 @@ def test_propagation_is_an_lbr_of_the_joined_features():
 def test_bad_options_are_named(options, message):
     with pytest.raises(ValueError, match=message):
         nn.LocalFeatureAggregation(4, **options)
+
+
+@pytest.mark.filterwarnings("ignore:.*float64")
+@pytest.mark.parametrize("layers", [1, 3])
+def test_edges_keep_the_offsets_of_survey_coordinates(layers):
+    x, xyz = cloud(100, 4)
+    layer, neighbors = nn.EdgeConvolution(4, 16, layers).to(DEVICE).eval(), F.knn(xyz, xyz, 8)[0]
+    torch.testing.assert_close(layer(x.float(), xyz + 4841948, neighbors), layer(x.float(), xyz.float(), neighbors))
+
+
+@pytest.mark.parametrize(("wrong", "name"), [(1, "xyz"), (2, "neighbors")])
+def test_edges_refuse_what_would_broadcast(wrong, name):
+    x, xyz = cloud(20, 4)
+    arguments = [x, xyz, F.knn(xyz, xyz, 3)[0]]
+    arguments[wrong] = arguments[wrong][:, :1]
+    with pytest.raises(ValueError, match=f"{name} must have shape"):
+        nn.EdgeConvolution(4, 8).to(x)(*arguments)
