@@ -18,7 +18,8 @@ def neighbor_max(features: Tensor, index: Tensor, out: Tensor, winners: Tensor |
     first = present.byte().argmax(1, keepdim=True)
     rows = torch.where(present, rows, rows.gather(1, first)).T
     countdown = countdown * present.T[..., None]
-    has_nan = winners is not None and bool(table.sum().isnan())
+    # Looking would make an accelerator wait.
+    may_be_nan = winners is not None and (not table.is_cpu or bool(table.sum().isnan()))
     step = max(1, (_CPU_CHUNK if features.is_cpu else _DEVICE_CHUNK) // (k * channels))
     buffer = table.new_empty(step * k, channels)
     for begin in range(0, rows.shape[1], step):
@@ -28,7 +29,7 @@ def neighbor_max(features: Tensor, index: Tensor, out: Tensor, winners: Tensor |
         out.view(-1, channels)[chunk] = largest = grouped.amax(0)
         if winners is not None:
             # Three vectorised passes take a tenth of the time of argmax.
-            wins = grouped.copy_((grouped == largest) | grouped.isnan()) if has_nan else grouped.eq_(largest)
+            wins = grouped.copy_((grouped == largest) | grouped.isnan()) if may_be_nan else grouped.eq_(largest)
             winners.view(-1, channels)[chunk] = (k - wins.mul_(countdown[:, chunk]).amax(0).clamp_(min=1)).int()
 
 
@@ -74,6 +75,5 @@ def _table(features: Tensor) -> Tensor:
 def _rows(index: Tensor, points: int) -> Tensor:
     """(batch * queries, k): the index as rows of the table. One out of range lies past the table, and raises."""
     first = points * torch.arange(len(index), device=index.device)[:, None, None]
-    return torch.where((index >= 0) & (index < points), first + index, len(index) * points + (index != -1)).flatten(
-        0, 1
-    )
+    beyond = len(index) * points + (index != -1)
+    return torch.where((index >= 0) & (index < points), first + index, beyond).flatten(0, 1)

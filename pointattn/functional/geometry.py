@@ -9,9 +9,11 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from pointattn.backend import current_backend
 from pointattn.checks import autocast_features, check_clouds, check_float, check_queries, check_shape
+from pointattn.functional.arguments import bounds_of
 from pointattn.ops.geometry import BALL_QUERY, FARTHEST_POINT_SAMPLE, KNN, check_radius, check_sample_sizes
 from pointattn.ops.grouping import NEIGHBOR_MAX, NEIGHBOR_SUM, check_index_range
 from pointattn.packing import Packing
@@ -52,7 +54,7 @@ def farthest_point_sample(
     host_bounds = (None if packing is None else packing.bounds, None if samples is None else samples.bounds)
     backend = current_backend()
     if backend != "reference":
-        bounds = (_bounds(packing, xyz), _bounds(samples, xyz))
+        bounds = (bounds_of(packing, xyz), bounds_of(samples, xyz))
         return FARTHEST_POINT_SAMPLE(xyz, *bounds, *host_bounds, size, start, backend)
     check_sample_sizes(xyz, *host_bounds, size, start)
     if samples is None:
@@ -80,10 +82,9 @@ def knn(
     if backend == "reference":
         index = reference.knn(xyz, queries, k, packing, query_packing)
     else:
-        bounds = (_bounds(packing, xyz), _bounds(query_packing, xyz))
+        bounds = (bounds_of(packing, xyz), bounds_of(query_packing, xyz))
         index, distance = KNN(xyz.detach(), queries.detach(), *bounds, k, backend)
-        needs_gradient = torch.is_grad_enabled() and (xyz.requires_grad or queries.requires_grad)
-        if xyz.dtype == torch.float32 and not needs_gradient:
+        if xyz.dtype == torch.float32 and not (_is_differentiated(xyz) or _is_differentiated(queries)):
             return Neighbors(index, distance)
     missing = index < 0
     offsets = group(*_alike(xyz, index, query_packing)) - queries[..., None, :]
@@ -117,7 +118,7 @@ def ball_query(
     if backend == "reference":
         check_radius(radius)
         return reference.ball_query(xyz, queries, radius, k, packing, query_packing)
-    bounds = (_bounds(packing, xyz), _bounds(query_packing, xyz))
+    bounds = (bounds_of(packing, xyz), bounds_of(query_packing, xyz))
     return BALL_QUERY(xyz.detach(), queries.detach(), *bounds, k, float(radius), backend)
 
 
@@ -244,8 +245,8 @@ def _coordinate_dtype(xyz: Tensor, queries: Tensor) -> torch.dtype:
     return torch.float64 if torch.float64 in (xyz.dtype, queries.dtype) else torch.float32
 
 
-def _bounds(packing: Packing | None, like: Tensor) -> Tensor | None:
-    return None if packing is None else packing.bounds_on(like.device)
+def _is_differentiated(xyz: Tensor) -> bool:
+    return (torch.is_grad_enabled() and xyz.requires_grad) or forward_ad.unpack_dual(xyz).tangent is not None
 
 
 def _alike(features: Tensor, index: Tensor, query_packing: Packing | None) -> tuple[Tensor, Tensor]:

@@ -2,6 +2,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from torch.autograd import forward_ad
 
 from pointattn import Packing, use_backend
 from pointattn import functional as F
@@ -177,6 +178,13 @@ def test_distances_carry_gradients(backend):
     _, distance = F.knn(xyz, xyz[:, :1], 4)
     distance.backward(torch.ones_like(distance))
     assert torch.equal(xyz.grad, on_x(-2, 1, 1))
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_distances_carry_forward_derivatives(backend):
+    with forward_ad.dual_level():
+        _, distance = F.knn(forward_ad.make_dual(on_x(3, -7), on_x(1, 2)), on_x(0), 2)
+        assert forward_ad.unpack_dual(distance).tangent.flatten().tolist() == [1, -2]
 
 
 @pytest.mark.parametrize(
