@@ -12,8 +12,9 @@ from pointattn.version import __version__
 
 
 def choose_device(name: str | None) -> torch.device:
-    """The named device, or else the current GPU if there is one."""
-    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    """The named device, or else the first GPU if there is one."""
+    if name in (None, "auto"):
+        name = "cuda" if torch.cuda.is_available() else "cpu"
     if name == "cpu":
         return torch.device("cpu")
     if not (match := re.fullmatch(r"cuda(?::(\d+))?", name)):

@@ -18,7 +18,7 @@ from pointattn.files import atomic_path, make_writable_folder
 from pointattn.profiling import charts, clouds, machine, tables
 from pointattn.profiling.results import Results, write_csv, write_json
 from pointattn.profiling.runner import Limits, Runner
-from pointattn.profiling.trial import Site, Trial
+from pointattn.profiling.trial import COLD, Site, Trial
 
 
 def collect(
@@ -36,8 +36,8 @@ def collect(
         if cloud and site.cloud:
             from pointattn.data import read_cloud
 
-            # A packed case's longest cloud has up to one and a half times its mean.
-            largest = max(trial.case.points * (3 if trial.case.packed else 2) // 2 for trial in trials)
+            # A pack holds clouds above its mean, and a cold start goes on to twice its size.
+            largest = max(trial.case.points * (2 if trial.case.packed or trial.mode == COLD else 1) for trial in trials)
             clouds.store_cloud(read_cloud(cloud).xyz, largest, site.cloud)
         make_writable_folder(out)
         console.print(f"Running {len(trials)} trials. {results.provenance}.", markup=False, soft_wrap=True)

@@ -15,7 +15,7 @@ from pointattn.profiling.workloads import WORKLOADS
 
 _TEXT_COLUMNS = ("run as", "best rival", "case", "goal", "found", "outcome")
 # What a narrow terminal goes without, in this order.
-_OPTIONAL_COLUMNS = ("launches", "GB/s", "TFLOP/s", "its error", "forward", "its MB", "error")
+_OPTIONAL_COLUMNS = ("first call ms", "launches", "GB/s", "TFLOP/s", "its error", "forward", "its MB", "error")
 _STYLES = {MET: "green", MISSED: "bold red", NOT_MEASURED: "yellow"}
 _MOST_NOTES = 12
 
@@ -95,6 +95,7 @@ def _row(ours: Measurement, contest: list[Measurement], forward: list[Measuremen
         "TFLOP/s": rounded(ours.tflop_per_s),
         "GB/s": rounded(ours.gb_per_s),
         "launches": rounded(ours.launches),
+        "first call ms": rounded(ours.first_call_ms),
     }
 
 

@@ -22,6 +22,7 @@ Job = Callable[..., Iterator[dict[str, Any]]]
 
 _OVER_MEMORY_STATUS = 77
 _WATCH_SECONDS = 0.05
+_DYING_SECONDS = 5
 # Where glibc's thresholds end up in a long job. Left to rise, they would spare later contenders page faults.
 _SETTLED_ALLOCATOR = {"MALLOC_MMAP_THRESHOLD_": str(32 * 2**20), "MALLOC_TRIM_THRESHOLD_": str(64 * 2**20)}
 
@@ -61,7 +62,7 @@ class Worker:
                     return fields
                 fields |= update
         except (EOFError, OSError):
-            return fields | self._stop()
+            return self._stop(_DYING_SECONDS) | fields  # an error that the job reported is the cause of death
         self._stop()
         return fields | {"status": TIMED_OUT, "note": f"stopped after {timeout:.0f} s"}
 
@@ -89,12 +90,15 @@ class Worker:
             self._closed = True
             self._stop()
 
-    def _stop(self) -> dict[str, str]:
-        """Kill the process, and say why it had died if it had."""
+    def _stop(self, patience: float = 0) -> dict[str, str]:
+        """Kill the process after `patience` seconds, and say why it had died if it had."""
         with self._lock:
             process, self._process = self._process, None
             if process is None:
                 return {"status": FAILED, "note": "the worker is not running"}
+            was_killed = False
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                was_killed = process.wait(patience) == -signal.SIGKILL
             with contextlib.suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             status = process.wait()
@@ -103,6 +107,8 @@ class Worker:
                 last_words = self._log.read().decode(errors="replace").strip().rpartition("\n")[2]
         if status == _OVER_MEMORY_STATUS:
             return {"status": OUT_OF_MEMORY, "note": f"passed {self._memory_bytes / 1e9:.1f} GB of main memory"}
+        if was_killed:
+            return {"status": OUT_OF_MEMORY, "note": "the worker was killed, as the system does when memory runs out"}
         return {"status": FAILED, "note": f"the worker ended with status {status}: {last_words[:200]}"}
 
 

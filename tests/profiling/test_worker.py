@@ -1,4 +1,5 @@
 import os
+import signal
 import time
 
 import pytest
@@ -30,6 +31,18 @@ def crash():
     os._exit(3)
 
 
+def fault_on_the_gpu():
+    def synchronize():
+        raise RuntimeError("CUDA error: an illegal memory access\nCompile with TORCH_USE_CUDA_DSA")
+
+    torch.cuda.is_initialized, torch.cuda.synchronize = lambda: True, synchronize
+    yield synchronize()
+
+
+def be_killed():
+    yield os.kill(os.getpid(), signal.SIGKILL)
+
+
 @pytest.fixture
 def worker(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
@@ -48,6 +61,13 @@ def test_a_worker_outlives_errors_and_is_replaced_after_worse(worker):
     over = worker.run(allocate, 10**9, timeout=300)
     assert over == {"median_ms": 1.0, "status": "out of memory", "note": "passed 1.0 GB of main memory"}
     assert worker.run(crash, timeout=300) == {"status": "failed", "note": "the worker ended with status 3: last words"}
+
+
+def test_the_cause_of_a_workers_death_is_kept(worker):
+    fault = worker.run(fault_on_the_gpu, timeout=300)
+    assert (fault["status"], worker.running) == ("failed", False)
+    assert fault["note"].startswith("RuntimeError: CUDA error: an illegal memory access")
+    assert worker.run(be_killed, timeout=300)["status"] == "out of memory"
 
 
 def test_a_worker_that_runs_out_of_time_is_ended(worker):
