@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pointattn.kernels.clouds import Place, find_work
+from pointattn.kernels.clouds import Place, at_head, find_work
 from pointattn.kernels.merge import empty_partials, merge
 from pointattn.kernels.plan import plan_for
 from pointattn.kernels.products import add_product, added, inner_products, scaled
@@ -23,7 +23,7 @@ from pointattn.kernels.score_tile import (
     sides,
     softmax_step,
 )
-from pointattn.kernels.views import View, load_tile, store_column, store_tile, view, zero_tile
+from pointattn.kernels.views import Column, View, load_column, load_tile, store_column, store_tile, view, zero_tile
 from pointattn.scores import Scores, empty_output, empty_statistic
 
 
@@ -44,8 +44,8 @@ def _forward(
     keys: Side,
     values: View,
     out: View,
-    lse_or_top: View,
-    rest_or_total: View,
+    lse_or_top: Column,
+    rest_or_total: Column,
     weight_pointer: tl.tensor,
     HIDDEN: tl.constexpr,
     NESTED: tl.constexpr,
@@ -76,6 +76,8 @@ def _forward(
             weights, decay, top, total = softmax_step(scores, top, total)
             sums = scaled(sums, decay[:, None])
         sums = add_product(sums, weights, load_tile(values, key_place, start, STEP), PRECISION)
+    for unit in tl.static_range(HIDDEN):  # a GPU's clamp drops NaN, and would silently drop the bias with it
+        total += tl.sum(0 * query_terms.position[unit], 1) + _zero_or_nan(keys.position, key_place, unit, begin, end)
     if NESTED:
         sums, total = _add_all_values(sums, values, key_place, begin, end), total + (end - begin)
     if not IS_SPLIT:
@@ -84,6 +86,15 @@ def _forward(
     store_tile(out, target, first, sums)
     store_column(lse_or_top, target, first, top)
     store_column(rest_or_total, target, first, total)
+
+
+@triton.jit
+def _zero_or_nan(position: Column, place: Place, UNIT: tl.constexpr, begin: tl.tensor, end: tl.tensor) -> tl.tensor:
+    ROWS: tl.constexpr = 2048
+    zeros = tl.full((ROWS,), 0, tl.float32)
+    for start in range(begin, end, ROWS):
+        zeros += 0 * load_column(position, at_head(place, UNIT), start, ROWS, 0.0)
+    return tl.sum(zeros)
 
 
 @triton.constexpr_function

@@ -28,11 +28,11 @@ class Matrices(NamedTuple):
 
 
 def gram(a: Tensor, b: Tensor, power: int, bounds: Tensor | None) -> Tensor:
-    batch, rows, heads, dim = a.shape
+    heads, dim = a.shape[2:]
     block, step, warps, stages = tiles_for("gram", a, dim)
     clouds = count_clouds(a, bounds)
     programs = clouds * heads * triton.cdiv(dim, block) ** 2
-    splits = count_splits(programs, warps, clouds * dim, batch * rows, clouds, a.device)
+    splits = count_splits(programs, warps, clouds * dim, a, bounds)
     partials = a.new_empty((splits, clouds, heads, dim + 2 * (power > 0), dim), dtype=torch.float32)
     arguments = view(a), view(b), partials, clouds_of(a, bounds), heads, splits, power, block, step, precision(a.dtype)
     device.launch(_gram, programs * splits, a.device, *arguments, num_warps=warps, num_stages=stages)

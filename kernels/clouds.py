@@ -62,6 +62,11 @@ def place_of(clouds: Clouds, cloud: tl.tensor, head: tl.tensor) -> Place:
 
 
 @triton.jit
+def at_head(place: Place, head: tl.tensor) -> Place:
+    return Place(place.cloud, place.batch, place.start, place.length, tl.cast(head, tl.int32))
+
+
+@triton.jit
 def find_tile(clouds: Clouds, slot: tl.tensor, head: tl.tensor, TILE: tl.constexpr) -> tuple[Place, tl.tensor]:
     """A slot's cloud, and its first row within that cloud. For an idle slot that row is past the cloud's end."""
     if clouds.bounds is None:
@@ -98,7 +103,7 @@ def find_work(
     program = tl.program_id(0)
     head, split = program % heads, program // heads % splits
     place, first = find_tile(held, program // (heads * splits), head, TILE)
-    partial = Place(place.cloud, place.batch, place.start, place.length, split * heads + head)
+    partial = at_head(place, split * heads + head)
     other = place_of(streamed, place.cloud, head)
     begin, end = split_range(other.length, split, splits, STEP)
     return place, first, partial, other, begin, end

@@ -6,13 +6,15 @@ import triton.language as tl
 from torch import Tensor
 
 from pointattn.kernels import device
-from pointattn.kernels.clouds import Clouds, Place, clouds_of, count_tiles, find_tile
+from pointattn.kernels.clouds import Clouds, at_head, clouds_of, count_tiles, find_tile
 from pointattn.kernels.products import added, scaled
 from pointattn.kernels.score_tile import MASKED, inverse_or_zero, log_sum_exp, safe_shift
-from pointattn.kernels.views import View, load_column, load_tile, store_column, store_tile, view, zero_tile
+from pointattn.kernels.views import Column, View, load_column, load_tile, store_column, store_tile, view, zero_tile
+from pointattn.scores import count_clouds
 
 # Warps on each processor: enough to leave a launch whole, and what a split one aims for.
 _ENOUGH_WARPS, _FULL_WARPS = 6, 16
+_RAGGEDNESS = 8
 _MAX_SPLITS = 256  # the merge walks them one by one
 # A split streams at least this many rows, to repay its start, and this many times the rows that it holds, so that
 # the partial results stay smaller than the inputs.
@@ -20,15 +22,17 @@ _MIN_SPAN, _MIN_ASPECT = 256, 2
 _ROWS = 8
 
 
-def count_splits(programs: int, warps: int, held_rows: int, streamed_rows: int, clouds: int, on: torch.device) -> int:
-    """Into how many parts to cut each cloud's stream so that the card is full. Rows count over all clouds."""
-    processors = device.card(on).processors
-    if not 0 < programs * warps < _ENOUGH_WARPS * processors:
+def count_splits(programs: int, warps: int, held_rows: int, streamed: Tensor, bounds: Tensor | None) -> int:
+    """Into how many parts to cut each cloud of `streamed` so that the card is full. Rows count over all clouds."""
+    processors, clouds = device.card(streamed.device).processors, count_clouds(streamed, bounds)
+    # In a pack, the few programs of one long cloud may have most of the work.
+    room = processors * (_RAGGEDNESS if bounds is not None and clouds > 1 else 1)
+    if not 0 < programs * warps < _ENOUGH_WARPS * room:
         return 1
-    wanted = min(_FULL_WARPS * processors // (programs * warps), _MAX_SPLITS)
     # Rounded down to a power of two, so that nearby sizes agree on whether to split.
-    streamed_rows = 1 << streamed_rows.bit_length() >> 1
-    return max(1, min(wanted, streamed_rows // max(_MIN_SPAN * clouds, _MIN_ASPECT * held_rows)))
+    rows = 1 << (streamed.shape[0] * streamed.shape[1]).bit_length() >> 1
+    worthwhile = rows // max(_MIN_SPAN * clouds, _MIN_ASPECT * held_rows)
+    return max(1, min(_FULL_WARPS * room // (programs * warps), worthwhile, _MAX_SPLITS))
 
 
 def empty_partials(result: Tensor, splits: int) -> Tensor:
@@ -61,8 +65,8 @@ def merge(
 @triton.jit(do_not_specialize=["heads", "splits"])
 def _merge(
     partials: View,
-    totals: View,
-    tops: View,
+    totals: Column,
+    tops: Column,
     out: View,
     statistics: tl.tuple,
     clouds: Clouds,
@@ -76,7 +80,7 @@ def _merge(
     sums, top, total = zero_tile(out, ROWS), tl.full((ROWS,), MASKED, tl.float32), tl.full((ROWS,), 0, tl.float32)
     # Unrolling keeps several loads in flight.
     for split in tl.range(splits, loop_unroll_factor=8):
-        part = Place(place.cloud, place.batch, place.start, place.length, split * heads + place.head)
+        part = at_head(place, split * heads + place.head)
         tile, weight = load_tile(partials, part, first, ROWS), tl.full((ROWS,), 1, tl.float32)
         if tops is not None:
             part_top = load_column(tops, part, first, ROWS, 0.0)
@@ -87,7 +91,7 @@ def _merge(
             total += weight * load_column(totals, part, first, ROWS, 0.0)
         sums = added(sums, scaled(tile, weight[:, None]))
     if totals is not None:
-        sums = scaled(sums, inverse_or_zero(tl.maximum(total + eps, least_divisor))[:, None])
+        sums = scaled(sums, inverse_or_zero(tl.where(total < least_divisor, least_divisor, total + eps))[:, None])
         if tops is None:
             store_column(statistics[0], place, first, total)
         else:

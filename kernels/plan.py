@@ -9,7 +9,7 @@ from pointattn.kernels.clouds import count_tiles
 from pointattn.kernels.merge import count_splits
 from pointattn.kernels.products import precision
 from pointattn.kernels.tiles import Tiles, tiles_for
-from pointattn.scores import Scores, count_clouds
+from pointattn.scores import Scores
 
 
 class Plan(NamedTuple):
@@ -41,11 +41,8 @@ def plan_one_tile(kernel: str, scores: Scores, v: Tensor) -> Plan | None:
 
 
 def _plan(tiles: Tiles, scores: Scores, holds_keys: bool, may_split: bool) -> Plan:
-    held, bounds, streamed = (scores.q, scores.query_bounds, scores.k)
-    if holds_keys:
-        held, bounds, streamed = (scores.k, scores.key_bounds, scores.q)
-    programs, splits = count_tiles(held, bounds, tiles.held) * held.shape[2], 1
-    if may_split:
-        held_rows, streamed_rows = held.shape[0] * held.shape[1], streamed.shape[0] * streamed.shape[1]
-        splits = count_splits(programs, tiles.warps, held_rows, streamed_rows, count_clouds(held, bounds), held.device)
+    queries, keys = (scores.q, scores.query_bounds), (scores.k, scores.key_bounds)
+    (held, bounds), streamed = (keys, queries) if holds_keys else (queries, keys)
+    programs = count_tiles(held, bounds, tiles.held) * held.shape[2]
+    splits = count_splits(programs, tiles.warps, held.shape[0] * held.shape[1], *streamed) if may_split else 1
     return Plan(scores, tiles, programs * splits, splits)

@@ -23,6 +23,7 @@ from pointattn.kernels.score_tile import (
     softmax_step,
 )
 from pointattn.kernels.views import (
+    Column,
     View,
     load_along,
     load_column,
@@ -82,8 +83,8 @@ def _first_largest(scores: tl.tensor, top: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _store_assignment(
-    lse: View,
-    index: View,
+    lse: Column,
+    index: Column,
     place: Place,
     first: tl.tensor,
     top: tl.tensor,
@@ -100,8 +101,8 @@ def _store_assignment(
 def _assign(
     points: Side,
     tokens: Side,
-    lse: View,
-    index: View,
+    lse: Column,
+    index: Column,
     scale: tl.tensor,
     heads: tl.tensor,
     splits: tl.tensor,
@@ -134,10 +135,10 @@ def _pool(
     points: Side,
     tokens: Side,
     values: View,
-    lse: View,
-    index: View,
+    lse: Column,
+    index: Column,
     partial_sums: View,
-    partial_mass: View,
+    partial_mass: Column,
     ASSIGNS: tl.constexpr,  # the tile holds all tokens, so `lse` and `index` are written here and not read
     scale: tl.tensor,
     heads: tl.tensor,
@@ -191,7 +192,7 @@ def _gather(
     points: Side,
     tokens: Side,
     token_values: View,
-    index: View,
+    index: Column,
     out: View,
     scale: tl.tensor,
     heads: tl.tensor,

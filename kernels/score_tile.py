@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from pointattn import scores as host
-from pointattn.kernels.clouds import Clouds, Place, clouds_of
+from pointattn.kernels.clouds import Clouds, Place, at_head, clouds_of
 from pointattn.kernels.products import inner_products
 from pointattn.kernels.views import load_along, view
 
@@ -58,8 +58,7 @@ def load_terms(
     if side.bias is not None:
         bias = (load_along(side.bias, place, first, ROWS, COLUMNS) * LOG2E,)
     for unit in tl.static_range(HIDDEN):
-        at_unit = Place(place.cloud, place.batch, place.start, place.length, tl.full((), unit, tl.int32))
-        position = position + (load_along(side.position, at_unit, first, ROWS, COLUMNS),)
+        position = position + (load_along(side.position, at_head(place, unit), first, ROWS, COLUMNS),)
     return Terms(gain, bias, position)
 
 

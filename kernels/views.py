@@ -55,19 +55,19 @@ def view(tensor: Tensor | None) -> View | Column | None:
     """The tensor as it lies, unless its channels are not adjacent: wide loads then repay one copy."""
     if tensor is None:
         return None
-    strides = tensor.stride()
-    width = tensor.shape[3] if len(strides) == 4 else 0
+    shape, strides = tensor.shape, tensor.stride()
+    width = shape[3] if len(strides) == 4 else 0
     if strides[1] >= _MAX_ROW_STRIDE or (width > 1 and strides[3] != 1):
         tensor = tensor.new_empty(tensor.shape).copy_(tensor)
         strides = tensor.stride()
-    return (View if width else Column)(tensor, *_layout(strides, width))
+    return (View if width else Column)(tensor, *_layout(strides, width, shape[0] > 1, width and shape[2] > 1))
 
 
 @functools.lru_cache(maxsize=4096)
-def _layout(strides: tuple[int, ...], width: int) -> tuple[Any, ...]:
-    strides = (*strides, 0)[:3]
+def _layout(strides: tuple[int, ...], width: int, has_batch: bool, has_heads: bool) -> tuple[Any, ...]:
     if not width:
-        return tuple(map(hide, strides))
+        return tuple(map(hide, (*strides, 0)[:3]))
+    strides = strides[0] * has_batch, strides[1], strides[2] * has_heads  # an axis of one may have any stride
     unit = math.gcd(8, width, *strides)
     return (*(hide(stride // unit) for stride in strides), _constant(width), _constant(unit))
 

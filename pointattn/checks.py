@@ -1,11 +1,12 @@
 """Validation shared by the public functions. Each error names the argument, what was expected and what came."""
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from pointattn.packing import Packing
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
+_PLAIN_LAYERS = (nn.Linear, nn.Conv1d, nn.BatchNorm1d, nn.ReLU)
 
 # An axis is a name, when any size will do, or the size that it must have.
 Shape = tuple[str | int, ...]
@@ -82,6 +83,13 @@ def autocast_features(**features: Tensor) -> list[Tensor]:
         if tensor.dtype != tensors[0].dtype:
             raise TypeError(f"{name} must have the dtype of {first_name}, {tensors[0].dtype}; got {tensor.dtype}")
     return tensors
+
+
+def are_plain(*layers: nn.Module) -> bool:
+    """Whether their weights say all that the layers do: nothing replaces, wraps or hooks them."""
+    return all(
+        type(layer) in _PLAIN_LAYERS and not layer._forward_hooks and not layer._forward_pre_hooks for layer in layers
+    )
 
 
 def _fits(shape: Shape, actual: torch.Size) -> bool:

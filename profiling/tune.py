@@ -116,6 +116,13 @@ def compile_row(row: Row, choice: Tiles | None, capability: int, heaviest: bool 
     return compiled
 
 
+def _cost(row: Row, choice: Tiles, capability: int) -> tuple[float, bool]:
+    """The main loop's instructions for each score, and whether it hardly spills."""
+    loop = offline.main_loop(compile_row(row, choice, capability)[0])
+    spills = sum(name in ("LDL", "STL") for name in loop)
+    return (len(loop) + _SPILL_COST * spills) * choice.warps / (choice.held * choice.step), spills <= len(loop) / 20
+
+
 def _shortlist(row: Row, capability: int, is_timed: bool) -> list[Tiles]:
     """Every candidate that fits the tier's shared memory; or, untimed, the one with the fewest instructions a score."""
     tier = tiles.tier(device.Card(capability, 0))
@@ -126,8 +133,11 @@ def _shortlist(row: Row, capability: int, is_timed: bool) -> list[Tiles]:
 
     choices = candidates(row)
     if is_timed:
-        for choice in (choices := list(filter(fits, choices))):
+        choices = list(filter(fits, choices))
+        for choice in choices:
             compile_row(row, choice, capability)  # into the cache on disk
+        if row.kernel.endswith("one_tile"):  # spilling, it would lose to the path for many tokens
+            choices = [choice for choice in choices if _cost(row, choice, capability)[1]]
         return choices or [_NO_ONE_TILE]
     current = Tiles(*tiles.TABLE[row.kernel, tier, row.dtype.itemsize][WIDTHS.index(row.width)])
     costs: dict[Tiles, float] = {}
@@ -135,10 +145,8 @@ def _shortlist(row: Row, capability: int, is_timed: bool) -> list[Tiles]:
     for choice in choices[choices.index(current) :] if current in choices else []:
         if any(tried[:3] == choice[:3] for tried in costs) or not fits(choice):
             continue
-        loop = offline.main_loop(compile_row(row, choice, capability)[0])
-        spills = sum(name in ("LDL", "STL") for name in loop)
-        costs[choice] = (len(loop) + _SPILL_COST * spills) * choice.warps / (choice.held * choice.step)
-        if spills <= len(loop) / 20 or len(costs) == 3:
+        costs[choice], hardly_spills = _cost(row, choice, capability)
+        if hardly_spills or len(costs) == 3:
             break
     return [min(costs, key=costs.__getitem__, default=_NO_ONE_TILE)]
 

@@ -16,6 +16,10 @@ def install():
     builder = interpreter.interpreter_builder
     # These checks triple the cost of integer arithmetic, and outside debug mode nothing reads them.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)
+    # A GPU's minimum, maximum and clamp return the other operand for NaN.
+    builder.create_minnumf = lambda a, b: builder.binary_op(a, b, np.fmin)
+    builder.create_maxnumf = lambda a, b: builder.binary_op(a, b, np.fmax)
+    builder.create_clampf = lambda x, low, high, _: builder.create_minnumf(builder.create_maxnumf(x, low), high)
     launch, load, store = interpreter.GridExecutor.__call__, builder.create_masked_load, builder.create_masked_store
     extents, writes, patched = [], [], set()
 

@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from pointattn.checks import autocast_features, check_shape
+from pointattn.checks import are_plain, autocast_features, check_shape
 from pointattn.nn.variants.offset import one_head_offset_attention, quarter
-from pointattn.nn.variants.shortcuts import are_plain
 
 
 class SA_Layer(nn.Module):

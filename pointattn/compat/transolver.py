@@ -5,9 +5,9 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
 from pointattn import functional as F
-from pointattn.checks import autocast_features, check_shape
+from pointattn.checks import are_plain, autocast_features, check_shape
 from pointattn.nn.blocks.layers import at_least_float32, check_positive
-from pointattn.nn.variants.shortcuts import are_plain, prefers_formula
+from pointattn.nn.variants.shortcuts import prefers_formula
 
 _EPS = 1e-5
 _FLOAT16_POINTS = 1024  # the plain formula sums a slice's values in their own dtype

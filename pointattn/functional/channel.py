@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from pointattn.backend import current_backend
-from pointattn.checks import autocast_features, check_clouds, check_shape
+from pointattn.checks import are_plain, autocast_features, check_clouds, check_shape
 from pointattn.functional import arguments
 from pointattn.functional.arguments import batched, unbatched
-from pointattn.ops.channel import gram, mix
+from pointattn.ops.channel import gram, matmul, mix
 from pointattn.packing import Packing
 from pointattn.reference import channel as reference
 from pointattn.reference.clouds import by_cloud, join
@@ -95,42 +95,35 @@ def projected_channel_attention(
     x = batched(autocast_features(x=x)[0], packing)
     channels, dtype = x.shape[2], sum_dtype(x)
     bounds, backend = arguments.bounds_of(packing, x), current_backend()
-    with torch.autocast(x.device.type, enabled=False):
-        weight = qkv.weight.to(dtype)
-        bias = weight.new_zeros(3 * channels) if qkv.bias is None else qkv.bias.to(dtype)
-        if x.itemsize > 2:  # products of 16-bit numbers are exact in float32, and need no centring
-            x, centre = _centred(x, packing)
-            bias = functional.linear(centre, weight, bias)
-        x = x.unsqueeze(2)
-        points = x.shape[1] if bounds is None else bounds.diff()[:, None, None]
-        second_moments, sums, _ = gram(x, None, 1, bounds, backend).squeeze(1).split((channels, 1, 1), dim=1)
+    # With a column of ones joined to x, a layer is one matrix with its bias as the last column, and
+    # q^T k = Wq (x^T x) Wk^T.
+    weight = qkv.weight.to(dtype).expand(clouds, -1, -1)
+    bias = weight.new_zeros(3 * channels) if qkv.bias is None else qkv.bias.to(dtype)
+    bias = bias.view(1, -1, 1).expand(clouds, -1, -1)
+    if x.itemsize > 2:  # products of 16-bit numbers are exact in float32, and need no centring
+        x, centre = _centred(x, packing)
+        bias = bias + matmul(weight, centre.unsqueeze(2))
+    x = x.unsqueeze(2)
+    to_qk, to_v = torch.cat([weight, bias], dim=2).split((2 * channels, channels), dim=1)
+    products, sums = gram(x, None, 1, bounds, backend).squeeze(1).split((channels + 1, 1), dim=1)
+    points = sums.new_full((clouds,), x.shape[1]) if bounds is None else bounds.diff().to(dtype)
+    moments = torch.cat([products, torch.cat([sums.mT, points.view(-1, 1, 1)], dim=1)], dim=2)
 
-        # With a column of ones joined to x, q^T k = Wq (x^T x) Wk^T holds for layers with a bias too.
-        weight_qk, weight_v = weight.split((2 * channels, channels))
-        bias_qk, bias_v = bias.expand(clouds, -1).unsqueeze(2).split((2 * channels, channels), dim=1)
-        with_x = torch.baddbmm(weight_qk @ second_moments, bias_qk, sums)
-        with_ones = weight_qk @ sums.mT + points * bias_qk
-        layers = torch.cat([weight_qk.expand(clouds, -1, -1), bias_qk], dim=2).unflatten(1, (2, heads, -1))
-        correlations = torch.cat([with_x, with_ones], dim=2).unflatten(1, (2, heads, -1))
-        affinity = correlations[:, 0] @ layers[:, 1].mT
-        squares = (correlations * layers).sum(-1).transpose(1, 2) if unit_norm else None
-        mixing = _mixing(affinity, squares, _read_scale(scale, x, heads, channels // heads), dropout)
-
-        values = torch.cat([weight_v.expand(clouds, -1, -1), bias_v], dim=2).unflatten(1, (heads, -1))
-        output_bias = None if projection.bias is None else projection.bias.to(dtype)
-        folded = functional.linear((mixing @ values).flatten(1, 2).mT, projection.weight.to(dtype))
-        matrix, shift = folded.unsqueeze(1).split((channels, 1), dim=2)
-        shift = shift.squeeze(2) if output_bias is None else shift.squeeze(2) + output_bias
-    return unbatched(mix(x, matrix, shift, bounds, backend).squeeze(2), packing)
+    correlations, to_qk = (y.unflatten(1, (2, heads, -1)) for y in (matmul(to_qk, moments), to_qk))
+    affinity = matmul(correlations[:, 0], to_qk[:, 1].mT)
+    squares = (correlations * to_qk).sum(-1).transpose(1, 2) if unit_norm else None
+    mixing = _mixing(affinity, squares, _read_scale(scale, x, heads, channels // heads), dropout)
+    to_mixed = matmul(mixing, to_v.unflatten(1, (heads, -1))).flatten(1, 2)
+    to_output = matmul(to_mixed.mT, projection.weight.to(dtype).mT.expand(clouds, -1, -1))
+    matrix, shift = to_output.split((channels, 1), dim=1)
+    if projection.bias is not None:
+        shift = shift + projection.bias
+    return unbatched(mix(x, matrix.unsqueeze(1), shift, bounds, backend).squeeze(2), packing)
 
 
 def _gram_form_pays(x: Tensor, clouds: int, *layers: torch.nn.Linear) -> bool:
-    # Reading a layer's weight would bypass whatever wraps or hooks it.
-    are_plain = all(
-        type(layer) is torch.nn.Linear and not layer._forward_hooks and not layer._forward_pre_hooks for layer in layers
-    )
     least = max(_GRAM_MIN_ASPECT * clouds * x.shape[-1] ** 2, _GRAM_MIN_ELEMENTS.get(x.device.type, 0), 1)
-    return are_plain and current_backend() != "reference" and x.numel() >= least
+    return x.numel() >= least and current_backend() != "reference" and are_plain(*layers)
 
 
 def _centred(x: Tensor, packing: Packing | None) -> tuple[Tensor, Tensor]:

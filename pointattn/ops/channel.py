@@ -73,6 +73,22 @@ def _mix_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_x, moments, None, None, None
 
 
+def wide_matmul(a: Tensor, b: Tensor) -> Tensor:
+    """`a @ b` for equal batch axes. Unlike torch's own, its backward pass escapes autocast too."""
+    return (a @ b).contiguous()
+
+
+def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | None]:
+    (a, b), needed = ctx.saved_tensors, ctx.needs_input_grad
+    return matmul(grad, b.mT) if needed[0] else None, matmul(a.mT, grad) if needed[1] else None
+
+
+matmul = Operator(
+    wide_matmul,
+    lambda a, b: a.new_empty((*a.shape[:-1], b.shape[-1])),
+    lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
+    _matmul_backward,
+)
 gram = Operator(channel_gram, _fake_gram, _save_gram, _gram_backward)
 gram_backward = Operator(
     channel_gram_backward, lambda grad, a, b, *_: [x.new_empty(x.shape) for x in (a, b) if x is not None]

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
@@ -51,7 +52,11 @@ class Operator:
             self.differentiable = function.apply
 
     def __call__(self, *arguments: Any) -> Any:
-        if torch.compiler.is_compiling() or _is_intercepted(arguments[0]):
+        if torch.compiler.is_compiling():
+            return self.registered(*arguments)
+        if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):  # torch would drop it silently
+            raise NotImplementedError("pointattn has forward-mode derivatives only under use_backend('reference')")
+        if _is_intercepted(arguments[0]):
             return self.registered(*arguments)
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):  # type: ignore[attr-defined]
             return self.differentiable(*arguments)
@@ -61,6 +66,10 @@ class Operator:
         # The public function has already cast for autocast; sums in float32 must stay in float32.
         with torch._C._DisableAutocast():
             return self.run(*arguments)
+
+
+def _has_tangent(argument: Any) -> bool:
+    return isinstance(argument, Tensor) and forward_ad.unpack_dual(argument).tangent is not None
 
 
 def _is_intercepted(tensor: Tensor) -> bool:

@@ -247,3 +247,13 @@ def test_channel_dropout_matches_the_reference(backend):
     with use_backend("reference"):
         torch.testing.assert_close(dropped, F.channel_attention(x, x, x, dropout=0.5))
         assert not torch.allclose(dropped, F.channel_attention(x, x, x))
+
+
+@pytest.mark.parametrize("points", [9, 1100], ids=["whole", "split"])
+@pytest.mark.parametrize("side", ["u", "t"])
+def test_nan_in_a_position_is_not_dropped(backend, points, side):
+    problem = parity.point(SMALL._replace(points=points), position=True).to(torch.float32)
+    problem.inputs[side][0, -1, 1] = torch.nan
+    with use_backend("reference"):
+        expected = problem.function(**problem.inputs)["out"].isnan()
+    assert torch.equal(problem.function(**problem.inputs)["out"].isnan(), expected)

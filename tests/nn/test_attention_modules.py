@@ -94,6 +94,16 @@ def test_the_gram_form_is_no_less_accurate_under_autocast(backend, gram_form, dt
         assert largest(result - expected) <= 2 * largest(rival - expected) + torch.finfo(dtype).eps * largest(expected)
 
 
+def test_the_gram_form_keeps_its_sums_in_float32_when_compiled_under_autocast(gram_form):
+    module, x = nn.ChannelAttention(16, 2).to(DEVICE), torch.randn(1, 70_000, 16, device=DEVICE) + 1
+    gradients = []
+    for layer in (module, torch.compile(module, backend="aot_eager", fullgraph=True)):
+        with torch.autocast(DEVICE.type, torch.float16):
+            out = layer(x)
+        gradients.append(torch.autograd.grad(out.float().mean(1).sum(), list(module.parameters())))
+    torch.testing.assert_close(*gradients)
+
+
 def test_hooks_on_the_projections_still_run(gram_form):
     module = nn.ChannelAttention(8, 2).to(DEVICE)
     module.projection.register_forward_hook(lambda *_: torch.ones(()))

@@ -117,6 +117,14 @@ def test_second_derivatives_raise(operator):
 
 
 @every_operator
+def test_forward_mode_derivatives_raise(operator):
+    problem = OPERATORS[operator](TINY).to(torch.float32)
+    k = problem.inputs["k"]
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(lambda k: problem.function(**problem.inputs | {"k": k}), (k,), (k,))
+
+
+@every_operator
 def test_float64_gradients_against_finite_differences(operator):
     if operator == "hard pooling":
         pytest.skip("straight-through gradients are not those of the forward pass")

@@ -10,9 +10,9 @@ from torch.utils.checkpoint import checkpoint
 
 from pointattn import functional as F
 from pointattn.backend import current_backend
-from pointattn.checks import autocast_features, check_clouds, check_float, check_shape
+from pointattn.checks import are_plain, autocast_features, check_clouds, check_float, check_shape
 from pointattn.nn.blocks.layers import at_least_float32, check_positive
-from pointattn.nn.variants.shortcuts import are_plain, prefers_formula, small_size
+from pointattn.nn.variants.shortcuts import prefers_formula, small_size
 from pointattn.ops.grouping import NEIGHBOR_SUM
 from pointattn.packing import Packing
 
