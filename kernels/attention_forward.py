@@ -76,8 +76,8 @@ def _forward(
             weights, decay, top, total = softmax_step(scores, top, total)
             sums = scaled(sums, decay[:, None])
         sums = add_product(sums, weights, load_tile(values, key_place, start, STEP), PRECISION)
-    for unit in tl.static_range(HIDDEN):  # a GPU's clamp drops NaN, and would silently drop the bias with it
-        total += tl.sum(0 * query_terms.position[unit], 1) + _zero_or_nan(keys.position, key_place, unit, begin, end)
+    if HIDDEN > 0:  # a GPU's clamp drops NaN, and would silently drop the bias with it
+        total += _zero_or_nan(query_terms.position, keys.position, key_place, begin, end)
     if NESTED:
         sums, total = _add_all_values(sums, values, key_place, begin, end), total + (end - begin)
     if not IS_SPLIT:
@@ -89,12 +89,17 @@ def _forward(
 
 
 @triton.jit
-def _zero_or_nan(position: Column, place: Place, UNIT: tl.constexpr, begin: tl.tensor, end: tl.tensor) -> tl.tensor:
+def _zero_or_nan(u: tl.tuple, t: Column, place: Place, begin: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """For each query, NaN if its position or that of any key is not finite."""
     ROWS: tl.constexpr = 2048
-    zeros = tl.full((ROWS,), 0, tl.float32)
+    of_keys = tl.full((ROWS,), 0, tl.float32)
     for start in range(begin, end, ROWS):
-        zeros += 0 * load_column(position, at_head(place, UNIT), start, ROWS, 0.0)
-    return tl.sum(zeros)
+        for unit in tl.static_range(len(u)):
+            of_keys += 0 * load_column(t, at_head(place, unit), start, ROWS, 0.0)
+    result = tl.sum(of_keys)
+    for unit in tl.static_range(len(u)):
+        result += tl.sum(0 * u[unit], 1)
+    return result
 
 
 @triton.constexpr_function
