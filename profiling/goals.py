@@ -19,6 +19,9 @@ from pointattn.profiling.results import (
 )
 from pointattn.profiling.trial import OURS, Trial
 
+# A rounding that flips a choice, as in hard pooling, stays well below this relative error.
+_GROSS_ERROR = 0.1
+
 
 class Finding(NamedTuple):
     value: float
@@ -51,7 +54,8 @@ def faster(ratio: float, or_share_of_copy: float | None = None) -> Goal:
             return None
         best_ms, name = min(timed)
         speedup = best_ms / ours.median_ms
-        met, text = speedup >= ratio, f"{speedup:.2f}x {name} (ours {rounded(ours.median_ms)} ms)"
+        error = "" if ours.error is None else f", error {ours.error:.0e}"
+        met, text = speedup >= ratio, f"{speedup:.2f}x {name} (ours {rounded(ours.median_ms)} ms{error})"
         if or_share_of_copy and ours.gb_per_s and (copy := ceilings.get("copy GB/s")):
             met |= ours.gb_per_s >= or_share_of_copy * copy
             text += f", {ours.gb_per_s / copy:.0%} of copy"
@@ -114,6 +118,9 @@ def _verdict(target: Target, ours: Measurement, rivals: list[Measurement], ceili
         has_lost = ours.status in (FAILED, OUT_OF_MEMORY)
         outcome, found = (MISSED if has_lost else NOT_MEASURED), "; ".join(gaps if ours.median_ms else [ours.status])
         return Verdict(target.group, subject, target.goal.text, outcome, found=found)
+    errors = [rival.error for rival in rivals if rival.error is not None]
+    if errors and ours.error and ours.error > max(_GROSS_ERROR, 2 * max(errors)):
+        return Verdict(target.group, subject, target.goal.text, MISSED, found=f"wrong result (error {ours.error:.0e})")
     # A rival that cannot run is beaten. One that had no time to run might have won.
     is_open = any(rival.status in (NOT_RUN, TIMED_OUT) for rival in rivals)
     outcome = (NOT_MEASURED if is_open else MET) if finding.met else MISSED

@@ -18,7 +18,7 @@ def choose_device(name: str | None) -> torch.device:
     if name == "cpu":
         return torch.device("cpu")
     if not (match := re.fullmatch(r"cuda(?::(\d+))?", name)):
-        raise ValueError(f"device must be cpu, cuda or cuda:INDEX; got {name!r}")
+        raise ValueError(f"device must be auto, cpu, cuda or cuda:INDEX; got {name!r}")
     if (index := int(match[1] or 0)) >= torch.cuda.device_count():
         raise ValueError(f"there is no {name}: PyTorch sees {torch.cuda.device_count()} GPUs")
     return torch.device("cuda", index)

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import math
 from collections.abc import Iterable
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
@@ -14,6 +13,7 @@ from pointattn.profiling.trial import OURS, Case, Trial, is_ours
 FORMAT = "pointattn-profile"
 FORMAT_VERSION = 1
 MAX_FILE_BYTES = 64 * 2**20
+_LARGEST_NUMBER = 1e100  # a chart's axis must be able to reach past it
 
 OK = "ok"
 OUT_OF_MEMORY = "out of memory"
@@ -150,6 +150,8 @@ def read_json(path: Path) -> Results:
         ]
         results.verdicts = [_build(Verdict, each) for each in content["verdicts"]]
         results.ceilings = {name: float(value) for name, value in results.ceilings.items()}
+        if not results.measurements:
+            raise ValueError("it holds no measurements")
         if any(each.case.points == 0 for each in results.measurements):
             raise ValueError("points cannot be 0")
         _ = results.provenance  # it needs the device and the hardware
@@ -166,7 +168,7 @@ def _build(kind: Any, content: dict[str, Any]) -> Any:
         allowed: Any = get_origin(each.type) if get_origin(each.type) in (list, dict) else each.type
         if allowed == float | None:  # other JSON tools rewrite 2.0 as 2
             allowed |= int
-        if not isinstance(value, allowed) or (isinstance(value, int | float) and not 0 <= value < math.inf):
+        if not isinstance(value, allowed) or (isinstance(value, int | float) and not 0 <= value < _LARGEST_NUMBER):
             raise ValueError(f"{each.name} cannot be {value!r}")
     return record
 

@@ -9,6 +9,7 @@ from pointattn.profiling.workloads import GEOMETRY, LAYERS, MODULES, NETWORKS, O
 
 MAX_TRIALS = 5000
 MAX_ELEMENTS = 2**34  # of one input
+MAX_SCORES = {"cpu": 2**38, "cuda": 2**46}  # of attention among all points; more would only run into the time limit
 
 GROUPS = {"attention": OPERATORS, "modules": MODULES, "geometry": GEOMETRY, "layers": LAYERS, "networks": NETWORKS}
 # Each operator once. The others of the group are variations.
@@ -62,7 +63,7 @@ def plan(
         for dtype in [dtype for dtype in dict.fromkeys(wanted) if dtype in workload.dtypes] or ["float32"]:
             for count in sorted(set(points or defaults["points"])):
                 case = Case(name, **defaults | {"points": count}, dtype=dtype, packed=packed)
-                _check_case(case)
+                _check_case(case, device)
                 for mode in (FORWARD, STEP) if workload.differentiable else (FORWARD,):
                     trials += [Trial(case, contender, mode) for contender in _contenders(case, mode, device, rivals)]
                 if len(trials) > MAX_TRIALS:
@@ -114,8 +115,14 @@ def _check(
         raise ValueError(f"there is no packed workload for {', '.join(dense_only)}")
 
 
-def _check_case(case: Case) -> None:
+def _check_case(case: Case, device: torch.device) -> None:
     if case.batch * max(case.heads, 1) * case.points * max(case.width, case.neighbors, 3) > MAX_ELEMENTS:
         raise ValueError(f"{case.workload} at {case.label} has inputs of more than {MAX_ELEMENTS:,} elements")
+    is_quadratic = WORKLOADS[case.workload].quadratic and case.workload not in GEOMETRY  # our searches have an index
+    if is_quadratic and case.batch * max(case.heads, 1) * case.points**2 > MAX_SCORES[device.type]:
+        raise ValueError(
+            f"{case.workload} at {case.label} has more than {MAX_SCORES[device.type]:,} scores, too many to time on "
+            f"{device.type}; choose smaller --sizes or other --operators"
+        )
     if case.neighbors > case.points:
         raise ValueError(f"{case.workload} needs at least as many points as neighbors; got {case.label}")

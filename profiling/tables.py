@@ -115,7 +115,7 @@ def _footnotes(results: Results) -> Iterator[str]:
     if len(troubles) > _MOST_NOTES:
         yield f"The JSON and CSV files hold {len(troubles) - _MOST_NOTES} more such notes."
     if results.ceilings:
-        reached = (f"{name.split()[0]} {rounded(value)} {name.split()[-1]}" for name, value in results.ceilings.items())
+        reached = (name.replace(" ", f" {rounded(value)} ", 1) for name, value in results.ceilings.items())
         yield f"Measured ceilings: {', '.join(reached)}."
     if results.interrupted:
         yield "The run was interrupted."

@@ -26,7 +26,8 @@ class Inputs:
         self.case, self.device, self.cloud = case, site.device, site.cloud
         self.lengths = _ragged_lengths(case) if case.packed else (case.points,) * case.batch
         self.rows = (sum(self.lengths),) if case.packed else (case.batch, case.points)
-        self.packing = Packing.from_lengths(self.lengths) if case.packed else None
+        # From lengths on the device, as users have them, or each compiled call would copy the bounds there.
+        self.packing = Packing.from_lengths(torch.tensor(self.lengths, device=self.device)) if case.packed else None
 
     def random(self, *shape: int) -> Tensor:
         return torch.randn(shape, device=self.device, dtype=DTYPES[self.case.dtype], requires_grad=True)

@@ -1,6 +1,8 @@
 """The one place where a failed command becomes a line of text and an exit status."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any, NoReturn
 
 import typer
@@ -19,19 +21,29 @@ EXTRAS = {
 class OneLineErrors(TyperGroup):
     """Commands raise ordinary exceptions, and this reports them."""
 
+    def parse_args(self, ctx: Any, args: list[str]) -> list[str]:
+        with _reported() if args else nullcontext():  # with none, the usage error is the help
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: Any) -> Any:
-        try:
+        with _reported():
             return super().invoke(ctx)
-        except (typer.Exit, BrokenPipeError):
+
+
+@contextmanager
+def _reported() -> Iterator[None]:
+    try:
+        yield
+    except (typer.Exit, BrokenPipeError):
+        raise
+    except typer.TyperException as error:
+        _stop(f"error: {error.format_message()}", error.exit_code)
+    except (KeyboardInterrupt, typer.Abort) as interrupt:
+        _stop(f"interrupted: {interrupt}" if str(interrupt) else "interrupted", INTERRUPTED_STATUS)
+    except Exception as error:
+        if os.environ.get(TRACEBACK_VARIABLE) == "1":
             raise
-        except typer.TyperException as error:
-            _stop(f"error: {error.format_message()}", error.exit_code)
-        except (KeyboardInterrupt, typer.Abort) as interrupt:
-            _stop(f"interrupted: {interrupt}" if str(interrupt) else "interrupted", INTERRUPTED_STATUS)
-        except Exception as error:
-            if os.environ.get(TRACEBACK_VARIABLE) == "1":
-                raise
-            _stop(f"error: {_explain(error)}", 1)
+        _stop(f"error: {_explain(error)}", 1)
 
 
 def _explain(error: Exception) -> str:

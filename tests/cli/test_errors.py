@@ -45,6 +45,7 @@ def test_the_traceback_can_be_asked_for(monkeypatch):
 
 def test_version_and_help():
     assert CliRunner().invoke(app, "--version").stdout == f"pointattn {__version__}\n"
+    assert "Commands" in CliRunner().invoke(app, "").stdout
     done = CliRunner().invoke(app, "profile --help")
     assert done.exit_code == 0
     assert "Packed clouds" in done.stdout

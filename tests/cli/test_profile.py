@@ -3,10 +3,15 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import torch
+from rich.console import Console
 from typer.testing import CliRunner
 
 from pointattn.cli import app
+from pointattn.profiling import report
 from pointattn.profiling.results import read_json
+from pointattn.profiling.runner import Limits
+from pointattn.profiling.trial import COLD, Case, Trial
 from tests.profiling.samples import VERSION_1, scripted_workers
 
 TIMED = {"median_ms": 2.0, "low_ms": 1.9, "high_ms": 2.1}
@@ -47,6 +52,16 @@ def test_profile_on_a_cloud_then_plot(tmp_path):
     assert invoke(["plot", str(folder), "--out", "again"]).exit_code == 0
     for name in ("point-bias-float32.png", "results.md"):
         assert (tmp_path / "again" / name).read_bytes() == (folder / name).read_bytes()
+
+
+def test_a_small_cloud_is_enough_for_every_size_of_a_cold_start(tmp_path, monkeypatch):
+    pytest.importorskip("laspy")
+    (tmp_path / "tile.xyz").write_text("".join(f"{x} {x % 3} 0\n" for x in range(20)))
+    stored = []
+    monkeypatch.setattr(report.Runner, "run", lambda runner, _: stored.append(np.load(runner.site.cloud)))
+    trials = [Trial(Case("point-bias", 1, heads=1, points=64, width=16), mode=COLD)]
+    report.collect(trials, torch.device("cpu"), Limits(1, 10**9), tmp_path / "tile.xyz", tmp_path, Console(quiet=True))
+    assert len(stored[0]) >= 128
 
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
@@ -101,6 +116,7 @@ def test_only_our_own_failure_fails_the_command(tmp_path, monkeypatch, broken, s
         ("profile --sizes 99999999999", "points must be from 16 to 67,108,864"),
         ("profile --batch 0", "batch must be from 1"),
         ("profile --batch 60000 --sizes 60000000", "elements"),
+        ("profile --sizes 1024,10000000", "too many to time"),
         ("profile --batch many", "--batch"),
         ("profile --minutes nan", "--minutes"),
         (f"profile --sizes {','.join(map(str, range(16, 3000)))}", "at most 5,000 trials"),
@@ -116,6 +132,7 @@ def test_only_our_own_failure_fails_the_command(tmp_path, monkeypatch, broken, s
         ("profile --cloud empty.las", "empty.las"),
         ("profile --out empty.las", "cannot write"),
         ("profile --out empty.las/below", "cannot write"),
+        ("--sizes 64 profile", "No such option: --sizes"),
         ("plot missing.json", "No such file"),
         ("plot empty.las", "not JSON"),
         ("plot .", "results.json"),

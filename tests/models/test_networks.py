@@ -136,9 +136,11 @@ def test_takes_any_size_and_degenerate_clouds(variant, points, dimensions, level
     assert all(values.isfinite().all() for values in (logits, net.eval()(xyz), *gradients.values()))
 
 
-@pytest.mark.parametrize("variant", ["dtaformer", "3dlst", "scaa"])
+@every_architecture
 def test_labels_a_hundred_thousand_points(variant):
-    net = tiny(variant, width=4).eval()
+    # Attention among 3DGTN's 25,000 centres would be the slowest test on a CPU.
+    lighter = {"point_attention": False} if variant == "3dgtn" and DEVICE.type == "cpu" else {}
+    net = tiny(variant, width=4, **lighter).eval()
     with torch.inference_mode():
         logits = net(torch.rand(1, 100_003, 3, device=DEVICE))
     assert logits.shape == (1, 100_003, 3)

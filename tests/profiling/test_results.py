@@ -44,6 +44,8 @@ def test_version_1_is_read_and_written_unchanged(tmp_path):
         (lambda text: text.replace('"hardware"', '"gear"'), "'hardware' is missing"),
         (lambda text: text.replace('"points": 1024', '"points": "many"'), "points cannot be 'many'"),
         (lambda text: text.replace('"points": 1024', '"points": 0'), "points cannot be 0"),
+        (lambda text: text.replace('"points": 1024', f'"points": {10**400}'), "points cannot be 1000"),
+        (lambda text: json.dumps(json.loads(text) | {"measurements": []}), "no measurements"),
         (lambda text: text.replace('"median_ms": null', '"median_ms": NaN'), "median_ms cannot be nan"),
         (lambda text: text.replace('"measurements": [', '"measurements": [3, '), "damaged"),
     ],
@@ -108,5 +110,6 @@ def test_targets_have_a_table_and_a_chart_that_survive_storage(tmp_path):
     results.verdicts = goals.judge([goals.Target("Step", Trial(CASE), goals.faster(3), rivals)], results)
     write_json(results, tmp_path / "results.json")
     stored = read_json(tmp_path / "results.json")
-    assert "| point 2x1x1024x16 float32 | speed >= 3x | 2.50x flex (ours 2 ms) | missed |" in tables.markdown(stored)
+    row = "| point 2x1x1024x16 float32 | speed >= 3x | 2.50x flex (ours 2 ms, error 3e-07) | missed |"
+    assert row in tables.markdown(stored)
     assert charts.draw(stored, tmp_path) == [tmp_path / "targets-step.png"]

@@ -38,6 +38,17 @@ def test_speed_is_judged_against_the_fastest_rival(ours, compiled, outcome, valu
     assert (found.outcome, found.value) == (outcome, value)
 
 
+@pytest.mark.parametrize(
+    ("error", "theirs", "outcome", "found"),
+    [(0.3, 0.01, "missed", "wrong result"), (0.3, 0.2, "met", "error 3e-01"), (1e-3, 1e-6, "met", "error 1e-03")],
+)
+def test_a_wrong_result_meets_no_target(error, theirs, outcome, found):
+    rival = {"median_ms": 9, "error": theirs}
+    judged = verdict(faster(2), {"median_ms": 1, "error": error}, rival, rival)
+    assert judged.outcome == outcome
+    assert found in judged.found
+
+
 @pytest.mark.parametrize(("rate", "outcome"), [(2400, "met"), (2390, "missed")])
 def test_bandwidth_can_stand_in_for_speed(rate, outcome):
     rival = {"median_ms": 1.5}
