@@ -1,3 +1,5 @@
+import mmap
+
 import pytest
 import torch
 
@@ -55,8 +57,12 @@ def test_strides(path):
 
 
 def test_offsets_beyond_32_bits(path):
-    torch.use_deterministic_algorithms(False)  # untouched pages of the storage then take no memory
-    wide = torch.empty(2048 * 2**20 + 16, dtype=torch.float16, device=DEVICE).as_strided((2049, 16), (2**20, 1))
+    size = 2048 * 2**20 + 16
+    if DEVICE.type == "cpu":  # only the touched pages take memory, and a cap on the heap does not count the others
+        storage = torch.frombuffer(mmap.mmap(-1, 2 * size), dtype=torch.float16)
+    else:
+        storage = torch.empty(size, dtype=torch.float16, device=DEVICE)
+    wide = storage.as_strided((2049, 16), (2**20, 1))
     wide[:] = small_integers(2049, 16)
     index = torch.tensor([[0, 2048], [2047, 2048]], device=DEVICE)
     assert torch.equal(F.neighbor_max(wide, index), wide[index].amax(1))
