@@ -48,9 +48,13 @@ class LasCloud(Cloud):
 
     def write(self, target: Path, codes: np.ndarray) -> None:
         header = self._las.header
-        # COPC's index holds byte positions, which compressing again makes wrong.
+        # As plain bytes, or laspy rewrites the ranges of extra dimensions. Compressing again would falsify COPC's index.
         for records in (header.vlrs, header.evlrs or []):
-            records[:] = [record for record in records if record.user_id != "copc"]
+            records[:] = [
+                laspy.VLR(record.user_id, record.record_id, record.description, record.record_data_bytes())
+                for record in records
+                if record.user_id not in ("copc", "laszip encoded")
+            ]
         points = self._las.points.copy()
         points["classification"] = codes
         with laspy.open(target, "w", header=header, encoding_errors="ignore") as writer:

@@ -13,6 +13,7 @@ from pointattn import models
 from pointattn.data.classes import Classes
 from pointattn.data.formats import PathLike
 from pointattn.files import atomic_path
+from pointattn.profiling.machine import choose_device
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS, CHECKPOINT, HISTORY, CURVES = FILES = (
@@ -99,16 +100,6 @@ def save_weights(network: torch.nn.Module, folder: Path) -> None:
 def write_json(target: Path, content: dict[str, Any]) -> None:
     with atomic_path(target) as path:
         path.write_text(json.dumps(content, indent=2, ensure_ascii=False) + "\n", encoding="utf-8")
-
-
-def choose_device(name: str) -> torch.device:
-    if name == "auto":
-        return torch.device("cuda" if torch.cuda.is_available() else "cpu")
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
-    known = ["auto", "cpu", *(["cuda", *gpus] if gpus else [])]
-    if name not in known:
-        raise ValueError(f"on this machine, device must be one of {', '.join(known)}; got {name!r}")
-    return torch.device(name)
 
 
 def uses_bfloat16(device: torch.device) -> bool:

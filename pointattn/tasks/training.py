@@ -14,9 +14,10 @@ from pointattn.data.classes import parse_classes
 from pointattn.data.formats import PathLike, Paths, as_paths
 from pointattn.data.shapes import holds_shapes, read_shapes
 from pointattn.files import make_writable_folder
+from pointattn.profiling.machine import choose_device
 from pointattn.tasks.problems import Problem, scene_problem, shape_problem
 from pointattn.tasks.recipes import Recipe, check_range, choose_recipe, count_steps
-from pointattn.tasks.run import CHECKPOINT, FILES, WEIGHTS, Run, RunConfig, choose_device, load_run, save_weights
+from pointattn.tasks.run import CHECKPOINT, FILES, WEIGHTS, Run, RunConfig, load_run, save_weights
 
 MAX_PARAMETERS = 10**9
 

@@ -57,6 +57,16 @@ def test_a_record_description_outside_ascii_survives(tmp_path, rich_las):
     assert b"not\xe9s" in (tmp_path / "b.las").read_bytes()
 
 
+def test_the_declared_range_of_an_extra_dimension_survives(tmp_path, rich_las):
+    rich_las.write(tmp_path / "a.las")
+    content = bytearray((tmp_path / "a.las").read_bytes())
+    minimum = content.index(b"amplitude") + 60
+    content[minimum : minimum + 8] = np.float64(-273).tobytes()
+    (tmp_path / "a.las").write_bytes(content)
+    read_cloud(tmp_path / "a.las").write(tmp_path / "b.las", np.array(rich_las.classification))
+    assert (tmp_path / "b.las").read_bytes() == content
+
+
 def test_a_copc_index_is_not_copied_stale(tmp_path, rich_las):
     rich_las.vlrs.insert(0, laspy.VLR("copc", 1, "", bytes(160)))
     rich_las.write(tmp_path / "a.copc.laz")
