@@ -15,6 +15,7 @@ from pointattn.data.units import FOOT, degree_lengths, within_degrees
 MODEL_TYPE_KEY, HORIZONTAL_UNIT_KEY, VERTICAL_UNIT_KEY = 1024, 3076, 4099
 PROJECTED_MODEL = 1
 UNIT_LENGTHS = {9001: 1.0, 9002: FOOT, 9003: 1200 / 3937}
+MAX_POINTS_PER_BYTE = 1000  # more than LAZ reaches on identical points
 
 
 class LasCloud(Cloud):
@@ -48,7 +49,7 @@ class LasCloud(Cloud):
 
     def write(self, target: Path, codes: np.ndarray) -> None:
         header = self._las.header
-        # As plain bytes, or laspy rewrites the ranges of extra dimensions. Compressing again would falsify COPC's index.
+        # As plain bytes, or laspy rewrites the ranges of extra dimensions. COPC's index would be stale.
         for records in (header.vlrs, header.evlrs or []):
             records[:] = [
                 laspy.VLR(record.user_id, record.record_id, record.description, record.record_data_bytes())
@@ -80,6 +81,10 @@ def _check_size(header: laspy.LasHeader, file_size: int) -> None:
     held = (file_size - header.offset_to_point_data) // header.point_format.size
     if not header.are_points_compressed and held < header.point_count:
         raise ValueError(f"it is cut short: it holds {held:,} of its {header.point_count:,} points")
+    if header.point_count > MAX_POINTS_PER_BYTE * file_size:
+        raise ValueError(
+            f"it is damaged or cut short: it declares {header.point_count:,} points in {file_size:,} bytes"
+        )
 
 
 def _metres_per_unit(header: laspy.LasHeader, xyz: np.ndarray) -> np.ndarray | None:

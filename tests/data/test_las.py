@@ -97,11 +97,12 @@ def test_a_file_cut_between_points_is_refused(tmp_path):
         read_cloud(path)
 
 
-def test_an_absurd_point_count_is_refused_before_reading(tmp_path):
+@pytest.mark.parametrize("count", [40_000_000, 4_000_000_000])
+def test_an_absurd_point_count_is_refused_before_reading(tmp_path, count):
     content = bytearray(write_las(tmp_path / "a.laz", SQUARE, point_format=0).read_bytes())
-    content[107:111] = (4_000_000_000).to_bytes(4, "little")
+    content[107:111] = count.to_bytes(4, "little")
     (tmp_path / "a.laz").write_bytes(content)
-    with pytest.raises(ValueError, match="declares 4,000,000,000 points"):
+    with pytest.raises(ValueError, match=f"declares {count:,} points"):
         read_cloud(tmp_path / "a.laz")
 
 
@@ -132,3 +133,10 @@ def test_degrees_are_converted_or_questioned(tmp_path):
         assert np.ptp(metres, axis=0) == pytest.approx([55.8, 111.4, 20], rel=0.005)
     with pytest.raises(ValueError, match="--units degrees"):
         local_metres(bare)
+
+
+def test_the_most_compressible_file_is_not_taken_for_a_damaged_one(tmp_path):
+    las = laspy.LasData(laspy.LasHeader(point_format=6, version="1.4"))
+    las.xyz = np.zeros((500_000, 3))
+    las.write(tmp_path / "a.laz")
+    assert len(read_cloud(tmp_path / "a.laz")) == 500_000
