@@ -37,13 +37,14 @@ from pointattn.kernels.views import (
     view,
     zero_tile,
 )
-from pointattn.scores import ScoreGradients, Scores, empty_statistic
+from pointattn.scores import Attended, ScoreGradients, Scores, empty_statistic
 
 
 class Upstream(NamedTuple):
     """A kernel argument. The scores' gradient is `weight * (grad_out.value * value_gain + value_shift - delta)`."""
 
     out: Any  # given this, the queries' pass computes and writes `delta`
+    out_rest: Any
     lse: Any
     delta: Any
     lse_rest: Any = None
@@ -64,18 +65,14 @@ class SideGradients(NamedTuple):
 
 
 def attend_backward(
-    scores: Scores,
-    v: Tensor,
-    nested: bool,
-    out: Tensor,
-    lse: Tensor,
-    lse_rest: Tensor,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
+    scores: Scores, v: Tensor, nested: bool, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None
 ) -> tuple[Tensor, ScoreGradients]:
+    out, out_rest, lse, lse_rest = attended
     # Only a key bias can make the log-sum-exp so much larger than the differences of scores that its rounding shows.
     rest = None if scores.key_bias is None or nested else lse_rest
-    upstream = Upstream(*map(view, (out, lse, empty_statistic(scores.q), rest, grad_lse)))
+    upstream = Upstream(
+        *map(view, (out, out_rest if out_rest.numel() else None, lse, empty_statistic(scores.q), rest, grad_lse))
+    )
     queries, keys = score_gradients(scores, v, grad_out, upstream, nested, with_values=True)
     return keys.v, ScoreGradients(
         queries.features, keys.features, queries.gain, keys.gain, keys.bias, queries.steps, keys.steps
@@ -241,6 +238,8 @@ def _query_delta(
         delta = load_column(upstream.delta, place, first, ROWS, 0.0)
     else:
         delta = row_dots(grad_out, load_tile(upstream.out, place, first, ROWS))
+        if upstream.out_rest is not None:
+            delta += row_dots(grad_out, load_tile(upstream.out_rest, place, first, ROWS))
         if upstream.grad_lse is not None:
             delta -= load_column(upstream.grad_lse, place, first, ROWS, 0.0) * LOG2E
         if is_first_split:

@@ -23,19 +23,22 @@ from pointattn.kernels.score_tile import (
     sides,
     softmax_step,
 )
-from pointattn.kernels.views import Column, View, load_column, load_tile, store_column, store_tile, view, zero_tile
-from pointattn.scores import Scores, empty_output, empty_statistic
+from pointattn.kernels.views import Column, View, load_column, load_tile, store_column, store_with_rest, view, zero_tile
+from pointattn.scores import Attended, Scores
 
 
-def attend(scores: Scores, v: Tensor, nested: bool) -> tuple[Tensor, Tensor, Tensor]:
-    out, lse, lse_rest = results = empty_output(scores.q, v), empty_statistic(scores.q), empty_statistic(scores.q)
+def attend(scores: Scores, v: Tensor, nested: bool) -> Attended:
+    out, out_rest, lse, lse_rest = attended = Attended.empty(scores, v)
+    rest = out_rest if out_rest.numel() else None
     plan = plan_for("forward", scores, v)
     is_split = plan.splits > 1
-    targets = [empty_partials(result, plan.splits) for result in results] if is_split else results
-    plan.launch(_forward, *sides(scores), view(v), *map(view, targets), *position_weights(scores), nested, is_split)
+    results = out, lse, lse_rest
+    sums, tops, totals = [empty_partials(result, plan.splits) for result in results] if is_split else results
+    targets = map(view, (sums, None if is_split else rest, tops, totals))
+    plan.launch(_forward, *sides(scores), view(v), *targets, *position_weights(scores), nested, is_split)
     if is_split:
-        merge(targets[0], out, totals=targets[2], tops=targets[1], statistics=(lse, lse_rest))
-    return results
+        merge(sums, out, totals, tops, statistics=(lse, lse_rest), out_rest=rest)
+    return attended
 
 
 @triton.jit(do_not_specialize=["heads", "splits"])
@@ -44,6 +47,7 @@ def _forward(
     keys: Side,
     values: View,
     out: View,
+    out_rest: View,
     lse_or_top: Column,
     rest_or_total: Column,
     weight_pointer: tl.tensor,
@@ -83,7 +87,7 @@ def _forward(
     if not IS_SPLIT:
         sums = scaled(sums, inverse_or_zero(total)[:, None])
         top, total = log_sum_exp(top, total)
-    store_tile(out, target, first, sums)
+    store_with_rest(out, out_rest, target, first, sums)
     store_column(lse_or_top, target, first, top)
     store_column(rest_or_total, target, first, total)
 

@@ -74,7 +74,7 @@ def pool_backward(
             _write_value_map, *inputs, eps, gain, shift
         )
         plan_for("forward", scores, v, may_split=False).launch(_spread, *inputs, gain, shift, view(grad_v), delta)
-        upstream = Upstream(None, saved.lse, delta, value_gain=gain, value_shift=shift)
+        upstream = Upstream(None, None, saved.lse, delta, value_gain=gain, value_shift=shift)
         points, tokens = score_gradients(scores, grad_pooled, v, upstream, nested=False, with_values=False)
         return [x for x in (grad_v, points.features, tokens.features, tokens.bias) if x is not None]
 

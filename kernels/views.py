@@ -180,6 +180,17 @@ def store_tile(target: View, place: Place, first: tl.tensor, tile: tl.tuple) -> 
 
 
 @triton.jit
+def store_with_rest(target: View, rest: View, place: Place, first: tl.tensor, tile: tl.tuple) -> None:
+    """Also stores what rounding takes from the tile, unless `rest` is None."""
+    store_tile(target, place, first, tile)
+    if rest is not None:
+        errors = ()
+        for block in tl.static_range(len(tile)):
+            errors = errors + (tile[block] - narrow(tile[block], target.pointer.dtype.element_ty).to(tl.float32),)
+        store_tile(rest, place, first, errors)
+
+
+@triton.jit
 def zero_tile(like: View, ROWS: tl.constexpr) -> tl.tuple:
     WIDE: tl.constexpr = block_width(like.width, 0)
     REST: tl.constexpr = block_width(like.width, 1)

@@ -59,3 +59,28 @@ def empty_statistic(features: Tensor, dtype: torch.dtype | None = None) -> Tenso
 
 def empty_output(rows_like: Tensor, width_like: Tensor) -> Tensor:
     return width_like.new_empty((*rows_like.shape[:3], width_like.shape[3]))
+
+
+def empty_out_rest(scores: Scores, v: Tensor) -> Tensor:
+    """For what rounding to 16 bits takes from the output; without rows where that is not kept.
+
+    The backward pass reads the output. Its rounding shifts all score gradients of a query alike, which cancels in
+    the features' gradients but adds up in those of the position bias.
+    """
+    is_kept = scores.weight is not None and v.dtype.itemsize == 2
+    batch, rows, heads, _ = scores.q.shape
+    return v.new_empty((batch, rows if is_kept else 0, heads, v.shape[3]))
+
+
+class Attended(NamedTuple):
+    """The results of the attention engine. A query without a key has 0 in all."""
+
+    out: Tensor
+    out_rest: Tensor  # see `empty_out_rest`
+    lse: Tensor  # each query's log-sum-exp, in base 2
+    lse_rest: Tensor  # what rounding took from that
+
+    @classmethod
+    def empty(cls, scores: Scores, v: Tensor) -> "Attended":
+        q = scores.q
+        return cls(empty_output(q, v), empty_out_rest(scores, v), empty_statistic(q), empty_statistic(q))

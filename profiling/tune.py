@@ -99,7 +99,7 @@ def _run_workload(row: Row, on: str, heaviest: bool) -> None:
         # The weighted cross-attention, and as the heaviest use of the engine the reconstruction from its map.
         scores = Scores(q, k, terms(points), None, terms(points, 2)) if heaviest else Scores(q, k, None, terms(points))
         scores = Scores(*scores[:5], *position, scale=row.width**-0.5)
-        attention.attend_backward(scores, v, False, *attention.attend(scores, v, False), features(), None)
+        attention.attend_backward(scores, v, False, attention.attend(scores, v, False), features(), None)
         if not (heaviest and row.kernel == "forward"):
             return
     count = tiles.tiles_for(row.kernel, v, row.width).held if row.kernel.endswith("one_tile") else 256

@@ -1,5 +1,6 @@
 """What many tests share."""
 
+import mmap
 import os
 import subprocess
 import sys
@@ -18,3 +19,13 @@ def run_python(*arguments):
     done = subprocess.run([sys.executable, *arguments], env=environment, cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
     return done.stdout
+
+
+def far_apart_rows(rows, width):
+    """An unfilled float16 matrix whose rows lie 2^20 elements apart."""
+    size = (rows - 1) * 2**20 + width
+    if DEVICE.type == "cpu":  # only the touched pages take memory
+        storage = torch.frombuffer(mmap.mmap(-1, 2 * size), dtype=torch.float16)
+    else:
+        storage = torch.empty(size, dtype=torch.float16, device=DEVICE)
+    return storage.as_strided((rows, width), (2**20, 1))

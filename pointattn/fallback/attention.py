@@ -5,16 +5,17 @@ from torch import Tensor
 
 from pointattn.fallback import tiles
 from pointattn.fallback.tiles import Rows, Workspace
-from pointattn.scores import LOG2E, ScoreGradients, Scores, empty_output, empty_statistic, sum_dtype
+from pointattn.scores import LOG2E, Attended, ScoreGradients, Scores, sum_dtype
 
 
-def attend(scores: Scores, v: Tensor, nested: bool) -> tuple[Tensor, Tensor, Tensor]:
-    out, lse, lse_rest = empty_output(scores.q, v), empty_statistic(scores.q), empty_statistic(scores.q)
+def attend(scores: Scores, v: Tensor, nested: bool) -> Attended:
+    out, out_rest, lse, lse_rest = attended = Attended.empty(scores, v)
     if _suits_flash(scores, v, nested):
         by_head, natural_lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
             *_heads_first(scores.q, scores.k, v), scale=scores.scale
         )
-        return by_head.transpose(1, 2).contiguous(), torch.mul(natural_lse.mT, LOG2E, out=lse), lse_rest.zero_()
+        torch.mul(natural_lse.mT, LOG2E, out=lse)
+        return Attended(by_head.transpose(1, 2).contiguous(), out_rest, lse, lse_rest.zero_())
     work = Workspace(v)
     for query_pieces, key_pieces in tiles.score_tiles(scores, v):
         for queries in query_pieces:
@@ -40,23 +41,19 @@ def attend(scores: Scores, v: Tensor, nested: bool) -> tuple[Tensor, Tensor, Ten
                 sums += sum(keys.load(v).sum(2, keepdim=True) for keys in key_pieces)
             total.masked_fill_(total == 0, 1)
             queries.by_head(out).copy_(sums.div_(total))
+            if out_rest.numel():
+                queries.by_head(out_rest).copy_(sums.sub_(queries.by_head(out)))
             log_total = total.log2_()
             rounded = shift + log_total
             queries.by_head(lse).copy_(rounded[..., 0])
             queries.by_head(lse_rest).copy_((shift - rounded + log_total)[..., 0])
-    return out, lse, lse_rest
+    return attended
 
 
 def attend_backward(
-    scores: Scores,
-    v: Tensor,
-    nested: bool,
-    out: Tensor,
-    lse: Tensor,
-    lse_rest: Tensor,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
+    scores: Scores, v: Tensor, nested: bool, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None
 ) -> tuple[Tensor, ScoreGradients]:
+    out, _, lse, lse_rest = attended
     if grad_lse is None and _suits_flash(scores, v, nested):
         by_head = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
             *_heads_first(grad_out, scores.q, scores.k, v, out), lse.mT / LOG2E, 0.0, False, scale=scores.scale
@@ -71,10 +68,7 @@ def attend_backward(
         + [None if term is None else term.new_zeros(term.shape) for term in scores[2:7]]
     )
     for query_pieces, key_pieces in tiles.score_tiles(scores, v):
-        deltas = [(queries.load(grad_out) * queries.load(out)).sum(-1, keepdim=True) for queries in query_pieces]
-        if grad_lse is not None:
-            for queries, delta in zip(query_pieces, deltas, strict=True):
-                delta.sub_(queries.by_head(grad_lse)[..., None], alpha=LOG2E)
+        deltas = [_delta(queries, attended, grad_out, grad_lse) for queries in query_pieces]
         for keys in key_pieces:
             k, values = tiles.load_gained(keys, scores.k, scores.key_gain), keys.load(v)
             k_sums, v_sums = k.new_zeros(k.shape), values.new_zeros(values.shape)
@@ -96,6 +90,15 @@ def attend_backward(
         for queries in query_pieces:
             _undo_gain(queries, queries.by_head(grads.q), scores.q, scores.query_gain, grads.query_gain)
     return grad_v, grads._replace(q=grads.q.to(v.dtype))
+
+
+def _delta(queries: Rows, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Tensor:
+    """What the softmax's backward pass subtracts from the gradients of a query's weights."""
+    out = queries.load(attended.out)
+    if attended.out_rest.numel():
+        out = out + queries.by_head(attended.out_rest)
+    delta = (queries.load(grad_out) * out).sum(-1, keepdim=True)
+    return delta if grad_lse is None else delta.sub_(queries.by_head(grad_lse)[..., None], alpha=LOG2E)
 
 
 def _add_bias_gradients(

@@ -126,7 +126,7 @@ def run_attention(scores: Scores, v: Tensor, backend: str) -> tuple[Tensor, Tens
     if backend == "reference":
         out, lse = join(by_map(reference.weighted_sum, scores, (v, scores.key_bounds)), scores.query_bounds), None
     else:
-        out, lse, _ = attend(v, False, backend, *scores)
+        out, _, lse, _ = attend(v, False, backend, *scores)
     return unbatched(out, scores.query_bounds), lse
 
 

@@ -3,11 +3,12 @@
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from pointattn.backend import implementation
 from pointattn.ops.operator import Operator
-from pointattn.scores import Scores, empty_output, empty_statistic
+from pointattn.scores import Attended, Scores
 
 SCORES_SCHEMA = (
     "Tensor q, Tensor k, Tensor? query_gain, Tensor? key_gain, Tensor? key_bias, Tensor? u, Tensor? t, "
@@ -19,56 +20,47 @@ def engine_for(family: str, backend: str, v: Tensor, scores: Scores) -> ModuleTy
     return implementation(family, backend, v, max(v.shape[3], scores.q.shape[3]))
 
 
-def attention(v: Tensor, nested: bool, backend: str, *terms: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """Returns the output, each query's log-sum-exp in base 2, and what rounding took from that.
+def attention(v: Tensor, nested: bool, backend: str, *terms: Any) -> tuple[Tensor, ...]:
+    """Returns the fields of `Attended`.
 
     With `nested` the softmax is over `exp(scores)`, which must be at most 1: the printed token reconstruction.
-    A query without a key gets 0 in all three.
     """
     scores = Scores(*terms)
-    return engine_for("attention", backend, v, scores).attend(scores, v, nested)
+    return tuple(engine_for("attention", backend, v, scores).attend(scores, v, nested))
 
 
-def _fake_attention(v: Tensor, nested: bool, backend: str, q: Tensor, *_: Any) -> tuple[Tensor, Tensor, Tensor]:
-    return empty_output(q, v), empty_statistic(q), empty_statistic(q)
+def _fake_attention(v: Tensor, nested: bool, backend: str, *terms: Any) -> tuple[Tensor, ...]:
+    return tuple(Attended.empty(Scores(*terms), v))
 
 
 def attention_backward(
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    out: Tensor,
-    lse: Tensor,
-    lse_rest: Tensor,
-    v: Tensor,
-    nested: bool,
-    backend: str,
-    *terms: Any,
+    grad_out: Tensor, grad_lse: Tensor | None, v: Tensor, nested: bool, backend: str, *others: Any
 ) -> list[Tensor]:
     """The gradient of v, then the fields of `ScoreGradients` that are not None."""
-    scores = Scores(*terms)
+    attended, scores = Attended(*others[:4]), Scores(*others[4:])
     engine = engine_for("attention", backend, v, scores)
-    grad_v, gradients = engine.attend_backward(scores, v, nested, out, lse, lse_rest, grad_out, grad_lse)
+    grad_v, gradients = engine.attend_backward(scores, v, nested, attended, grad_out, grad_lse)
     return [grad_v, *(gradient for gradient in gradients if gradient is not None)]
 
 
 def _fake_attention_backward(*arguments: Any) -> list[Tensor]:
-    v, terms = arguments[5], arguments[8:15]
+    v, terms = arguments[2], arguments[9:16]
     return [tensor.new_empty(tensor.shape) for tensor in (v, *terms) if tensor is not None]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
     v, ctx.nested, ctx.backend, *tensors, ctx.scale = inputs
-    ctx.save_for_backward(*output, v, *tensors)
-    ctx.mark_non_differentiable(output[2])
+    ctx.save_for_backward(v, *output, *tensors)
+    ctx.mark_non_differentiable(output[1], output[3])
     ctx.set_materialize_grads(False)
 
 
-def _backward(ctx: Any, grad_out: Tensor | None, grad_lse: Tensor | None, _: Tensor | None) -> tuple[Any, ...]:
-    out, lse, lse_rest, v, *tensors = ctx.saved_tensors
-    scores = Scores._make([*tensors, ctx.scale])
+def _backward(ctx: Any, grad_out: Tensor | None, _: None, grad_lse: Tensor | None, __: None) -> tuple[Any, ...]:
+    v, *others = *ctx.saved_tensors, ctx.scale
+    scores = Scores._make(others[4:])
     if grad_out is None:
-        grad_out = out.new_zeros(out.shape)
-    results = iter(attend_backward(grad_out, grad_lse, out, lse, lse_rest, v, ctx.nested, ctx.backend, *scores))
+        grad_out = torch.zeros_like(others[0])
+    results = iter(attend_backward(grad_out, grad_lse, v, ctx.nested, ctx.backend, *others))
     grad_v = next(results)
     gradients = [None if term is None else next(results) for term in scores[:5]]
     gradients += (None, None, None) if scores.weight is None else _position_gradients(scores, *results)
@@ -92,11 +84,11 @@ attend = Operator(
     _fake_attention,
     _save,
     _backward,
-    schema=f"(Tensor v, bool nested, str backend, {SCORES_SCHEMA}) -> (Tensor, Tensor, Tensor)",
+    schema=f"(Tensor v, bool nested, str backend, {SCORES_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
 )
 attend_backward = Operator(
     attention_backward,
     _fake_attention_backward,
-    schema="(Tensor grad_out, Tensor? grad_lse, Tensor out, Tensor lse, Tensor lse_rest, Tensor v, bool nested, "
-    f"str backend, {SCORES_SCHEMA}) -> Tensor[]",
+    schema="(Tensor grad_out, Tensor? grad_lse, Tensor v, bool nested, str backend, "
+    f"Tensor out, Tensor out_rest, Tensor lse, Tensor lse_rest, {SCORES_SCHEMA}) -> Tensor[]",
 )

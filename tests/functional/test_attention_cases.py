@@ -7,7 +7,7 @@ from pointattn import Packing, Position, use_backend
 from pointattn import functional as F
 from tests import parity
 from tests.parity import OPERATORS, Sizes, assert_parity, largest
-from tests.support import DEVICE, DTYPES
+from tests.support import DEVICE, DTYPES, far_apart_rows
 
 every_operator = pytest.mark.parametrize("operator", OPERATORS)
 SMALL = Sizes(points=20, queries=6, clouds=2, heads=1)
@@ -161,10 +161,7 @@ def test_unused_keys_of_a_pack_get_zero_gradients(backend):
 
 @pytest.mark.parametrize("function", [F.point_attention, F.channel_attention, F.offset_attention])
 def test_offsets_beyond_32_bits(backend, function):
-    with torch.no_grad():
-        torch.use_deterministic_algorithms(False)  # or all 4 GB, and not just the pages in use, would be filled
-        storage = torch.empty(2049 << 20, dtype=torch.float16, device=DEVICE)
-    far = storage.as_strided((1, 2049, 1, 16), (0, 1 << 20, 16, 1)).copy_(randn(1, 2049, 1, 16))
+    far = far_apart_rows(2049, 16)[None, :, None].copy_(randn(1, 2049, 1, 16))
     if function is F.offset_attention:  # quadratic, so take a few rows that span as much
         far = far[:, ::64]
     q = far[:, :5] if function is F.point_attention else far
@@ -257,3 +254,16 @@ def test_nan_in_a_position_is_not_dropped(backend, points, side):
     with use_backend("reference"):
         expected = problem.function(**problem.inputs)["out"].isnan()
     assert torch.equal(problem.function(**problem.inputs)["out"].isnan(), expected)
+
+
+@pytest.mark.parametrize("points", [64, 600], ids=["whole", "split"])
+def test_rounding_the_output_does_not_reach_the_position_gradients(backend, points):
+    problem = parity.point(Sizes(points, queries=8, clouds=1, heads=1), position=True)
+    # An offset common to all values changes no score's gradient, but makes the output's rounding coarse.
+    problem = problem.with_inputs(v=problem.inputs["v"] + 20, q=0 * problem.inputs["q"], w=torch.full((3,), 1e-6))
+    problem = problem.to(torch.bfloat16)
+    results = problem.run()
+    with use_backend("reference"):
+        exact = problem.to(torch.float64).run()
+    for name in ("du", "dt", "dw"):
+        assert largest(results[name] - exact[name]) < 0.02 * largest(exact[name]), name

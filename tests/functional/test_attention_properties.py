@@ -107,8 +107,8 @@ def test_no_tensor_grows_with_queries_times_points(operator, monkeypatch):
             sizes.extend(x.numel() for x in tree_leaves(result) if isinstance(x, torch.Tensor))
             return result
 
-    problem = OPERATORS[operator](Sizes(points=2048, queries=1024, clouds=1, heads=1)).to(torch.float32)
+    problem = OPERATORS[operator](Sizes(points=4096, queries=2048, clouds=1, heads=1)).to(torch.float32)
     with Watch():
         problem.run()
     assert len(sizes) > 20
-    assert max(sizes) <= 2048 * 1024 // 16
+    assert max(sizes) <= 4096 * 2048 // 16

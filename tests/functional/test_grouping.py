@@ -1,12 +1,10 @@
-import mmap
-
 import pytest
 import torch
 
 from pointattn import Packing, use_backend
 from pointattn import functional as F
 from tests.geometry import assert_matches_reference, lattice, on_x
-from tests.support import DEVICE, DTYPES
+from tests.support import DEVICE, DTYPES, far_apart_rows
 
 pytestmark = pytest.mark.parametrize("path", ["torch", "torch-accelerator", "triton"], indirect=True)
 
@@ -57,12 +55,7 @@ def test_strides(path):
 
 
 def test_offsets_beyond_32_bits(path):
-    size = 2048 * 2**20 + 16
-    if DEVICE.type == "cpu":  # only the touched pages take memory, and a cap on the heap does not count the others
-        storage = torch.frombuffer(mmap.mmap(-1, 2 * size), dtype=torch.float16)
-    else:
-        storage = torch.empty(size, dtype=torch.float16, device=DEVICE)
-    wide = storage.as_strided((2049, 16), (2**20, 1))
+    wide = far_apart_rows(2049, 16)
     wide[:] = small_integers(2049, 16)
     index = torch.tensor([[0, 2048], [2047, 2048]], device=DEVICE)
     assert torch.equal(F.neighbor_max(wide, index), wide[index].amax(1))
