@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from pointattn import functional as F
 from pointattn.backend import current_backend
 from pointattn.checks import check_float, check_shape
-from pointattn.ops.grouping import NEIGHBOR_SUM, check_index_range
+from pointattn.ops.grouping import NEIGHBOR_SUM
 from pointattn.scores import sum_dtype
 
 
@@ -104,8 +104,10 @@ def _read_index(features: Tensor, idx: Tensor, *axes: str | int) -> Tensor:
     check_shape("idx", idx, (features.shape[0], *axes))
     if idx.dtype not in (torch.int32, torch.int64):
         raise TypeError(f"idx must be int32 or int64; got {idx.dtype}")
-    if not torch.compiler.is_compiling():
-        check_index_range(idx, features.shape[2])
+    points = features.shape[2]
+    # Unlike in `functional`, -1 does not mean "missing". On a GPU, looking would cost a wait.
+    if idx.is_cpu and not torch.compiler.is_compiling() and (outside := idx[(idx < 0) | (idx >= points)]).numel():
+        raise IndexError(f"idx must count from 0 within the {points} points; got {int(outside[0])}")
     return idx.long()
 
 

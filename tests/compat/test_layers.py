@@ -1,8 +1,11 @@
+from functools import partial
+
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn.functional import normalize
+from torch.utils.checkpoint import checkpoint
 
 from pointattn import Packing, compat, use_backend
 from tests.nn.blocks.support import saved_bytes
@@ -90,6 +93,18 @@ def test_autocast(formula, name):
     layer, *inputs = build(formula, torch.float32)
     with use_backend(name):
         assert_trains_under_autocast(layer, *as_arguments(inputs))
+
+
+@every_layer
+@pytest.mark.parametrize("name", ["auto", "torch"])
+def test_checkpointing_with_the_backend_chosen_inside(formula, name):
+    def on_backend(layer, *inputs):
+        with use_backend(name):
+            return call(layer, *inputs)
+
+    layer, *inputs = build(formula)
+    # In training, the second run would move BatchNorm's statistics again.
+    assert_matches(layer.eval(), formula, *inputs, call=partial(checkpoint, on_backend, use_reentrant=False))
 
 
 @every_layer

@@ -74,6 +74,8 @@ def test_bad_input_is_named():
         (lambda: utils.furthest_point_sample(xyz, 6), ValueError, "only 5 points"),
         (lambda: utils.gather_operation(features, torch.zeros(1, 2)), TypeError, "int32"),
         (lambda: utils.gather_operation(features, torch.tensor([[5]])), IndexError, "5 points"),
+        (lambda: utils.grouping_operation(features, torch.tensor([[[0, -1]]])), IndexError, "from 0.*got -1"),
+        (lambda: utils.three_interpolate(features, torch.tensor([[[0, 1, -1]]]), xyz[:, :1]), IndexError, "got -1"),
         (lambda: utils.QueryAndGroup(1.0, 2, use_xyz=False)(xyz, xyz), ValueError, "features must be given"),
         (lambda: utils.QueryAndGroup(1.0, 2)(xyz, xyz, features.mT), ValueError, r"\(1, channels, 5\)"),
     ]:
