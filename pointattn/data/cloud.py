@@ -8,6 +8,8 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from pointattn.data.classes import UNLABELLED
+
 MAX_POINTS = 500_000_000
 
 # What other programs call each column, in lower case, without punctuation and without CloudCompare's "scalar_".
@@ -16,8 +18,8 @@ SPELLINGS = {
     "y": ("y", "ym", "northing"),
     "z": ("z", "zm", "elevation", "height"),
     "intensity": ("intensity", "reflectance", "i"),
-    "return_number": ("returnnumber",),
-    "number_of_returns": ("numberofreturns",),
+    "return_number": ("returnnumber", "returnnum"),
+    "number_of_returns": ("numberofreturns", "numreturns"),
     "red": ("red", "r", "diffusered"),
     "green": ("green", "g", "diffusegreen"),
     "blue": ("blue", "b", "diffuseblue"),
@@ -33,14 +35,18 @@ class Cloud(ABC):
         fields: (points,) arrays: those of intensity, return_number, number_of_returns, red, green, blue and
             classification that the file has.
         metres_per_unit: along x, y and z, or None if the file does not say.
+        geocentric: whether the axes are the Earth's, so that z does not point up.
     """
 
     suffixes: ClassVar[tuple[str, ...]]
 
     def __init__(self, path: Path, columns: Mapping[str, Any]) -> None:
         self.path = path
+        self.geocentric = False
         self.metres_per_unit: np.ndarray | None = None
         self.fields = {name: np.asarray(column) for name, column in columns.items()}
+        if "classification" in self.fields and self.fields["classification"].dtype.kind == "f":
+            self.fields["classification"] = np.nan_to_num(self.fields["classification"], nan=UNLABELLED)
         for name, values in self.fields.items():
             if values.dtype.kind not in "uif":
                 raise ValueError(f"{name} does not hold numbers")

@@ -19,9 +19,12 @@ class PlyCloud(Cloud):
             raise ValueError(f"it is damaged, cut short or not a PLY file ({error})") from error
         except MemoryError as error:
             raise ValueError(f"it declares more points than fit in memory ({error})") from error
-        if "vertex" not in self._ply:
-            raise ValueError("it has no vertex element")
-        vertices = self._ply["vertex"].data
+        # Not always named vertex: DALES has "testing".
+        elements = [element for element in self._ply if "x" in match_columns(element.data.dtype.names)]
+        if not elements:
+            raise ValueError("it has no element with x, y and z")
+        self._points = next((element for element in elements if element.name == "vertex"), elements[0])
+        vertices = self._points.data
         names = vertices.dtype.names
         self._names = {name: names[position] for name, position in match_columns(names).items()}
         # PLY may be big-endian, which PyTorch and pandas are not.
@@ -37,7 +40,7 @@ class PlyCloud(Cloud):
             raise ValueError(f"class code {largest_code} does not fit {self.path}, whose classes are {stored.dtype}")
 
     def write(self, target: Path, codes: np.ndarray) -> None:
-        ply, old = self._ply, self._ply["vertex"]
+        ply, old = self._ply, self._points
         if "classification" in self._names:
             vertices = np.array(old.data)
             vertices[self._names["classification"]] = codes
@@ -46,7 +49,7 @@ class PlyCloud(Cloud):
         lists = [field for field in old.properties if isinstance(field, PlyListProperty)]
         new = PlyElement.describe(
             vertices,
-            "vertex",
+            old.name,
             len_types={field.name: field.len_dtype for field in lists},
             val_types={field.name: field.val_dtype for field in lists},
             comments=old.comments,

@@ -1,7 +1,8 @@
 """Training blocks and a validation area from labelled scenes."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -18,6 +19,16 @@ MAX_VALIDATION_BLOCKS = 256
 FIELD_DROPOUT = 0.1
 SPARSE_SHARE, MAX_SPARSENESS = 0.3, 4.0
 MAX_SCALE, TILT, FIELD_SHIFT = 1.2, 0.04, 0.15
+
+
+class _Layer(NamedTuple):
+    """The training rows of a scene, or a random share of a dense one's, so that finding a block costs no more."""
+
+    scene: Scene
+    labels: np.ndarray
+    rows: np.ndarray
+    tree: cKDTree
+    density: float
 
 
 class SceneSamples:
@@ -44,13 +55,13 @@ class SceneSamples:
         self.channels = field_channels(fields)
         held_out = [_validation_area(scene, label, validation) for scene, label in zip(scenes, labels, strict=True)]
         self.validation_rows = [np.flatnonzero(mask) for mask in held_out]
-        self.training_rows = [np.flatnonzero(~mask) for mask in held_out]
-        self.trees = [
-            cKDTree(scene.xyz[rows, :2], leafsize=256, balanced_tree=False)
-            for scene, rows in zip(scenes, self.training_rows, strict=True)
+        self.layers = [
+            layer
+            for scene, label, mask in zip(scenes, labels, held_out, strict=True)
+            for layer in _deal_layers(scene, label, np.flatnonzero(~mask), points, density)
         ]
-        training_labels = np.concatenate([label[rows] for label, rows in zip(labels, self.training_rows, strict=True)])
-        self.starts = np.cumsum([0, *map(len, self.training_rows)])
+        training_labels = np.concatenate([layer.labels[layer.rows] for layer in self.layers])
+        self.starts = np.cumsum([0, *(len(layer.rows) for layer in self.layers)])
         self.centres = [np.flatnonzero(training_labels == label) for label in range(training_labels.max() + 1)]
         # Blocks are centred on rare classes more often than their share.
         odds = np.sqrt([len(centres) for centres in self.centres])
@@ -62,8 +73,8 @@ class SceneSamples:
         centre = random.choice(self.centres[random.choice(len(self.centres), p=self.class_odds)])
         which = int(np.searchsorted(self.starts, centre, side="right")) - 1
         turn = rotation(random.uniform(0, 2 * math.pi)).numpy()
-        rows = self._rectangle(which, centre - self.starts[which], turn, random)
-        scene = self.scenes[which]
+        layer = self.layers[which]
+        rows, scene = self._rectangle(layer, centre - self.starts[which], turn, random), layer.scene
 
         scale = MAX_SCALE ** random.uniform(-1, 1)
         xyz = scene.xyz[rows] @ turn * (scale * random.choice([-1, 1]), scale, scale)
@@ -75,7 +86,7 @@ class SceneSamples:
                 features[:, channels] = 0
             elif field != "returns":  # normalising per file shifts these with the land cover
                 features[:, channels] += random.normal(0, FIELD_SHIFT)
-        return _sample(xyz, features, self.labels[which][rows])
+        return _sample(xyz, features, layer.labels[rows])
 
     def validation_batches(self, batch_size: int) -> list[Sample]:
         batches = []
@@ -88,17 +99,23 @@ class SceneSamples:
                     batches.append(_sample(scene.xyz[chosen], scene.features[chosen], labels[chosen]))
         return [batch for batch in batches if (batch["labels"] != UNLABELLED).any()]
 
-    def _rectangle(self, which: int, centre: int, turn: np.ndarray, random: np.random.Generator) -> np.ndarray:
+    def _rectangle(self, layer: _Layer, centre: int, turn: np.ndarray, random: np.random.Generator) -> np.ndarray:
         """The rows of a block like those that `partition` cuts, sometimes sparser, as another survey would be."""
-        tree = self.trees[which]
-        thinning = max(1.0, self.scenes[which].density / self.density)
+        tree, thinning = layer.tree, max(1.0, layer.density / self.density)
         if random.random() < SPARSE_SHARE:
             thinning *= MAX_SPARSENESS ** random.random()
         count = min(round(self.points * thinning), tree.n)
         near = np.atleast_1d(tree.query(tree.data[centre], min(count * 3 // 2, tree.n))[1])
         offsets = (tree.data[near] - tree.data[centre]) @ turn[:2, :2] * (1, 2 ** random.uniform(-1, 1))
         inside = near[np.argpartition(np.abs(offsets).max(axis=1), count - 1)[:count]]
-        return self.training_rows[which][np.resize(random.permutation(inside), self.points)]
+        return layer.rows[np.resize(random.permutation(inside), self.points)]
+
+
+def _deal_layers(scene: Scene, labels: np.ndarray, rows: np.ndarray, points: int, density: float) -> Iterator[_Layer]:
+    count = max(1, int(min(scene.density / density, len(rows) / points)))
+    for share in map(np.sort, np.array_split(np.random.default_rng(0).permutation(rows), count)):
+        tree = cKDTree(scene.xyz[share, :2], leafsize=256, balanced_tree=False)
+        yield _Layer(scene, labels, share, tree, scene.density / count)
 
 
 def _sample(xyz: np.ndarray, features: np.ndarray, labels: np.ndarray) -> Sample:
@@ -117,5 +134,8 @@ def _validation_area(scene: Scene, labels: np.ndarray, share: float) -> np.ndarr
     areas = split_evenly(torch.from_numpy(scene.xyz[:, :2]), index, factors).numpy()
     counts = np.stack([np.bincount(labels[area] - UNLABELLED, minlength=labels.max() + 2)[1:] for area in areas])
     mismatch = np.square(counts / np.maximum(counts.sum(axis=0), 1) - 1 / parts).sum(axis=1)
+    # An area without labels validates nothing, unless the alternative is to hold out all there are.
+    if np.count_nonzero(counts.any(axis=1)) > 1:
+        mismatch[~counts.any(axis=1)] = np.inf
     held_out[areas[mismatch.argmin()]] = True
     return held_out

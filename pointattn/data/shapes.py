@@ -36,6 +36,11 @@ class Shape:
     category: int
     parts: np.ndarray | None
 
+    @property
+    def labels(self) -> np.ndarray:
+        """What a network should find: the parts if there are any, or else the category, (1,)."""
+        return np.array([self.category]) if self.parts is None else self.parts
+
 
 @dataclass(frozen=True)
 class ShapeSet:
@@ -84,7 +89,9 @@ def _read_set(path: Path, split: str) -> ShapeSet:
         raise ValueError(f"{path} is no shape data set: ModelNet, ScanObjectNN or ShapeNetPart, as HDF5 or text")
     folder = files[0].parent
     if path.is_dir():
-        files = [file for file in files if any(word in file.name.lower() for word in SPLITS[split])]
+        files = [
+            file for file in files if any(re.search(f"(?<![a-z]){word}", file.name.lower()) for word in SPLITS[split])
+        ]
         # ScanObjectNN keeps five versions of its objects in one folder.
         if sum("objectdataset" in file.name for file in files) > 1:
             raise ValueError(f"{path} holds several versions of a set. Name one: {', '.join(f.name for f in files)}")

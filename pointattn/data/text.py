@@ -15,6 +15,7 @@ from pointattn.data.cloud import Cloud, match_columns
 SEPARATORS = ("\t", ";", ",", "|", " ")
 BLANK = " \t;,|"
 LINES_SEARCHED = 100
+IN_METRES = re.compile(r"\s*[(\[](m|metres|meters)[)\]]", re.IGNORECASE)
 NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*")
 
 
@@ -41,6 +42,8 @@ class TextCloud(Cloud):
         table = table.dropna(how="all")
         if layout.names and table.iloc[:, len(layout.names) :].notna().any(axis=None):
             raise ValueError(f"its rows have more cells than the {len(layout.names)} that its header names")
+        if layout.separator == " " and (short := table.iloc[:, -1].isna()).any():
+            raise ValueError(f"line {len(layout.above) + short.idxmax() + 1} has fewer cells than the others")
         self._rows = table.index
         # A column that is empty throughout is one that the file does not have.
         filled = {name: at for name, at in layout.columns.items() if name in "xyz" or table[at].notna().any()}
@@ -85,8 +88,11 @@ class TextCloud(Cloud):
             # Beside decimal commas, a point may be a thousands separator: swapping the two refuses it.
             marks = str.maketrans(",.", ".,") if self._layout.decimal == "," else {}
             numbers = pd.to_numeric(column.str.translate(marks), errors="coerce")
-        if numbers.isna().any():
-            row = numbers.isna().idxmax()
+        unread = numbers.isna()
+        if name == "classification" and unread.any():  # a gap is an unlabelled point
+            unread &= column.notna() & (column.astype(str).str.lower() != "nan")
+        if unread.any():
+            row = unread.idxmax()
             found = "empty" if pd.isna(column[row]) else repr(column[row])
             raise ValueError(
                 f"line {len(self._layout.above) + row + 1}: {name} is {found}, where a number such as "
@@ -106,15 +112,20 @@ def _cells(line: str, separator: str) -> list[str]:
 def _find_layout(lines: list[str]) -> Layout:
     for number, line in enumerate(lines):
         below = [text for text in lines[number + 1 :] if text.strip(BLANK)]
-        # CloudCompare can write the number of points below the header.
-        counted = len(below) > 1 and below[0].strip().isdigit()
         for separator in SEPARATORS:
-            names = _cells(line.lstrip("#/ "), separator)
-            # Numbers follow a header, unlike a title that mentions x, y and z.
-            heads_rows = not below or any(map(NUMBER.fullmatch, _cells(below[counted], separator)))
-            if heads_rows and {"x", "y", "z"} <= match_columns(names).keys():
-                start = lines.index(below[0], number) + 1 if counted else number + 1
-                return _layout(lines, start, separator, names, number)
+            names = _cells(IN_METRES.sub("", line.lstrip("#/ ")), separator)
+            if not {"x", "y", "z"} <= (columns := match_columns(names)).keys():
+                continue
+            skipped = len(below) > 1 and _continues_header(_cells(below[0], separator), columns)
+            first_row = _cells(below[skipped], separator) if below else names
+            if below and not any(map(NUMBER.fullmatch, first_row)):
+                continue  # a title that mentions x, y and z
+            if separator == " " and len(first_row) != len(names):
+                raise ValueError(
+                    f"line {number + 1} has {len(names)} words above {len(first_row)} columns: name each in one word"
+                )
+            start = lines.index(below[0], number) + 1 if skipped else number + 1
+            return _layout(lines, start, separator, names, number)
     for number, line in enumerate(lines):
         for separator in SEPARATORS:
             cells = _cells(line, separator)
@@ -126,6 +137,12 @@ def _find_layout(lines: list[str]) -> Layout:
                     raise ValueError(f"the line above the numbers, {title!r}, must name the columns x, y and z")
                 return _layout(lines, number, separator, [], 0)
     raise ValueError(f"its first {LINES_SEARCHED} lines hold no UTF-8 table of x, y and z")
+
+
+def _continues_header(cells: list[str], columns: dict[str, int]) -> bool:
+    """Whether a row holds the number of points, as CloudCompare writes it, or says that x, y and z are metres."""
+    units = [cell.strip(" ()[]").lower() for axis in "xyz" for cell in cells[columns[axis] : columns[axis] + 1]]
+    return cells[0].strip().isdigit() if len(cells) == 1 else set(units) <= {"m", "metres", "meters", "-"}
 
 
 def _layout(lines: list[str], start: int, separator: str, names: list[str], header: int) -> Layout:

@@ -21,6 +21,9 @@ def within_degrees(xyz: np.ndarray) -> bool:
 
 def local_metres(cloud: Cloud, units: str | None = None) -> np.ndarray:
     """(points, 3) float64: metres from the cloud's median. `units` overrides what the file says."""
+    units = "metres" if units == "meters" else units
+    if cloud.geocentric:
+        raise ValueError(f"{cloud.path} has geocentric coordinates, in which z does not point up: project it first")
     if units is not None and units not in UNITS:
         raise ValueError(f"units must be one of {', '.join(UNITS)}; got {units!r}")
     if units == "degrees" and not within_degrees(cloud.xyz):

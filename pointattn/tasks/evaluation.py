@@ -56,7 +56,7 @@ def evaluate(
     metrics, extra = make_metrics(len(config.classes)), {}
     if shapes:
         _check_shapes(shapes, config)
-        true = [np.array([shape.category]) if shape.parts is None else shape.parts for shape in shapes.shapes]
+        true = [shape.labels for shape in shapes.shapes]
         pairs = list(zip(label_shapes(loaded, shapes.shapes), true, strict=True))
         if config.category_parts:
             parts = [config.category_parts[shape.category] for shape in shapes.shapes]

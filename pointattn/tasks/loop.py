@@ -64,12 +64,15 @@ class Learner(lightning.LightningModule):
         world, per_step = self.trainer.world_size, self.plan.batch_size * self.trainer.world_size
         start, stop = self.global_step, min(self.global_step + self.round_steps, self.steps)
         on_gpu = self.device.type == "cuda"
-        workers = min(MAX_WORKERS, (os.cpu_count() or 1) // world - 1) if on_gpu else 0
+        # Forked workers share the scenes. Spawned ones would each load a copy, in every round.
+        forks = on_gpu and sys.platform == "linux"
+        workers = max(0, min(MAX_WORKERS, len(os.sched_getaffinity(0)) // world - 1)) if forks else 0
         return DataLoader(
             self.samples,  # type: ignore[arg-type]
             self.plan.batch_size,
             sampler=range(start * per_step + self.global_rank, stop * per_step, world),
-            num_workers=max(0, workers),
+            num_workers=workers,
+            multiprocessing_context="fork" if workers else None,
             pin_memory=on_gpu,
         )
 

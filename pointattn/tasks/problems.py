@@ -74,7 +74,7 @@ def scene_problem(
     # One fixed scale for all blocks, about a block's radius, lets the network see true sizes.
     extent = np.median([np.linalg.norm(samples[number]["xyz"][:, :2].numpy(), axis=1).max() for number in range(16)])
     options = {"in_features": feature_count(shared), "extent": float(f"{extent:.2g}") or 1.0}
-    checksum = _checksum([*labels, *(scene.xyz for scene in narrowed)])
+    checksum = _checksum([*labels, *(array for scene in narrowed for array in (scene.xyz, scene.features))])
     return Problem(samples, classes, shared, options, checksum, math.ceil(density * 100) / 100)
 
 
@@ -100,12 +100,13 @@ def shape_problem(
         parse_classes({name: label for label, name in enumerate(names)}),
         ["normals"] if normals else [],
         options,
-        _checksum(shape.points for shape in shapes.shapes),
+        _checksum(array for shape in shapes.shapes for array in (shape.points, shape.labels)),
         category_parts=category_parts,
     )
 
 
 def _check_fields(fields: Sequence[str] | None, available: list[str]) -> list[str]:
+    fields = fields and ["colour" if name == "color" else name for name in fields]
     if unknown := [name for name in fields or [] if name not in available]:
         raise ValueError(f"fields must be among {', '.join([*available, 'none'])} for this data; got {unknown[0]!r}")
     return [name for name in available if fields is None or name in fields]

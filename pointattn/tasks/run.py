@@ -74,6 +74,10 @@ class Run:
     network: torch.nn.Module
     device: torch.device
 
+    def __fspath__(self) -> str:
+        """A run may stand for its folder."""
+        return str(self.folder)
+
 
 def load_run(folder: PathLike, device: str = "auto") -> Run:
     """Load a finished run. It reads JSON and safetensors, and runs no pickle."""

@@ -2,11 +2,13 @@
 
 import json
 import sys
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+import filelock
 import torch
 
 from pointattn import models
@@ -20,6 +22,7 @@ from pointattn.tasks.recipes import Recipe, check_range, choose_recipe, count_st
 from pointattn.tasks.run import CHECKPOINT, FILES, WEIGHTS, Run, RunConfig, load_run, save_weights
 
 MAX_PARAMETERS = 10**9
+LOCK = ".lock"
 
 
 def train(
@@ -79,23 +82,22 @@ def train(
         problem = scene_problem(paths, parsed, fields, units, density, **sampling)
     plan = replace(plan, points=problem.samples.points, steps=count_steps(plan, problem.samples.per_epoch, devices))
     config = _configure(model, task, problem, plan, validation=validation, seed=seed, devices=devices)
-    _claim_folder(out, config)
-    if (out / WEIGHTS).exists():
-        _say(f"{out} already holds this training, finished.")
-        return load_run(out, device)
+    with _claim_folder(out, config), torch.random.fork_rng(devices=[]):
+        if (out / WEIGHTS).exists():
+            _say(f"{out} already holds this training, finished.")
+            return load_run(out, device)
 
-    from pointattn.tasks.loop import fit  # Lightning takes seconds to import, and only training needs it
+        from pointattn.tasks.loop import fit  # Lightning takes seconds to import, and only training needs it
 
-    with torch.random.fork_rng(devices=[]):
         torch.manual_seed(seed)
         network = models.from_dict(config.network)
         if recipe is None and name == "small":
             _say("Training on the CPU, so at a smaller size: --recipe full gives the size that a GPU trains.")
         _say(_describe(model, network, config, plan))
         fit(network, problem.samples, config, plan, out, target)
-    save_weights(network, out)
-    (out / CHECKPOINT).unlink()
-    return load_run(out, device)
+        save_weights(network, out)
+        (out / CHECKPOINT).unlink()
+        return load_run(out, device)
 
 
 def _configure(model: str, task: str, problem: Problem, plan: Recipe, **settings: Any) -> RunConfig:
@@ -117,9 +119,25 @@ def _configure(model: str, task: str, problem: Problem, plan: Recipe, **settings
     )
 
 
-def _claim_folder(out: Path, config: RunConfig) -> None:
-    """Start a run in `out` or find this one there. Nothing that cost time to make is overwritten."""
-    make_writable_folder(out)
+@contextmanager
+def _claim_folder(out: Path, config: RunConfig) -> Iterator[None]:
+    """Start a run in `out` or find this one there, and keep other trainings out meanwhile."""
+    lock = make_writable_folder(out) / LOCK
+    try:
+        held = filelock.FileLock(lock).acquire(timeout=0)
+    except filelock.Timeout:
+        raise ValueError(f"another training is running in {out}: choose another --out") from None
+    try:
+        with held:
+            _check_same_training(out, config)
+            config.save(out)
+            yield
+    finally:
+        lock.unlink(missing_ok=True)
+
+
+def _check_same_training(out: Path, config: RunConfig) -> None:
+    """Nothing that cost time to make is overwritten."""
     if any((out / name).exists() for name in FILES):
         before, now = (_settings(each) for each in (RunConfig.load(out), config))
         changed = [name for name in now if before.get(name) != now[name]]
@@ -128,7 +146,6 @@ def _claim_folder(out: Path, config: RunConfig) -> None:
                 f"{out} holds another training, whose {changed[0]} is {before.get(changed[0])} and not "
                 f"{now[changed[0]]}. Choose another --out, or delete that folder"
             )
-    config.save(out)
 
 
 def _settings(config: RunConfig) -> dict[str, Any]:

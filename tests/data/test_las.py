@@ -116,14 +116,21 @@ def test_lengths_follow_the_crs(tmp_path, epsg, point_format, metres):
     assert np.ptp(local_metres(cloud, "metres"), axis=0) == pytest.approx([100] * 3)
 
 
-def test_a_projection_of_its_own_is_not_taken_for_degrees(tmp_path):
+@pytest.mark.parametrize(
+    ("keys", "metres"),
+    [
+        ({1024: 1, 2048: 4269, 3072: 32767, 3076: 9002}, [0.3048] * 3),  # a projection of its own is not degrees
+        ({1024: 1, 3072: 26918, 4096: 6360}, [1, 1, 0.3048]),
+        ({1024: 1, 3072: 2263, 4096: 5703}, [0.3048, 0.3048, 1]),
+    ],
+)
+def test_lengths_follow_the_geotiff_keys(tmp_path, keys, metres):
     las, record = make_las(SQUARE / 10, point_format=1), GeoKeyDirectoryVlr()
-    keys = {1024: 1, 2048: 4269, 3072: 32767, 3076: 9002}
     record.geo_keys = [GeoKeyEntryStruct(id=key, count=1, value_offset=value) for key, value in keys.items()]
     record.geo_keys_header.number_of_keys = len(keys)
     las.vlrs.append(record)
     las.write(tmp_path / "a.las")
-    assert read_cloud(tmp_path / "a.las").metres_per_unit.tolist() == [0.3048] * 3
+    assert read_cloud(tmp_path / "a.las").metres_per_unit == pytest.approx(metres, rel=1e-5)
 
 
 def test_degrees_are_converted_or_questioned(tmp_path):
@@ -140,3 +147,35 @@ def test_the_most_compressible_file_is_not_taken_for_a_damaged_one(tmp_path):
     las.xyz = np.zeros((500_000, 3))
     las.write(tmp_path / "a.laz")
     assert len(read_cloud(tmp_path / "a.laz")) == 500_000
+
+
+def test_web_mercator_is_shrunk_and_geocentric_axes_are_refused(tmp_path):
+    at_60_north = read_cloud(write_las(tmp_path / "a.las", SQUARE + np.array([0, 8_399_738, 0]), epsg=3857))
+    assert at_60_north.metres_per_unit == pytest.approx([0.5, 0.5, 1], rel=1e-3)
+    with pytest.raises(ValueError, match="geocentric"):
+        local_metres(read_cloud(write_las(tmp_path / "b.las", SQUARE, epsg=4978)))
+
+
+def test_a_crs_in_latin_1_still_gives_its_units(tmp_path):
+    path = write_las(tmp_path / "a.las", SQUARE, epsg=2263)
+    path.write_bytes(path.read_bytes().replace(b"Island", b"Isl\xe4nd"))
+    assert read_cloud(path).metres_per_unit == pytest.approx([0.3048] * 3, rel=1e-5)
+
+
+@pytest.mark.parametrize(("minor", "point_format"), [(0, 1), (1, 3)])
+def test_an_old_version_is_written_as_the_first_that_holds_its_points(tmp_path, minor, point_format):
+    content = bytearray(write_las(tmp_path / "a.las", SQUARE, point_format=point_format).read_bytes())
+    content[25] = minor
+    (tmp_path / "a.las").write_bytes(content)
+    read_cloud(tmp_path / "a.las").write(tmp_path / "b.las", np.array([2, 6]))
+    written = laspy.read(tmp_path / "b.las")
+    assert (written.header.version.minor, list(written.classification)) == (minor + 1, [2, 6])
+
+
+def test_wave_packets_of_several_channels_are_not_compressed(tmp_path):
+    las = make_las(SQUARE, point_format=9)
+    las.scanner_channel, las.wavepacket_index = [0, 1], [1, 1]
+    las.write(tmp_path / "a.las")
+    read_cloud(tmp_path / "a.las").check_output(tmp_path / "b.las", 2)
+    with pytest.raises(ValueError, match=r"write \.las"):
+        read_cloud(tmp_path / "a.las").check_output(tmp_path / "b.laz", 2)

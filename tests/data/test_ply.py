@@ -42,3 +42,10 @@ def test_a_file_with_fewer_points_than_it_declares_is_refused(tmp_path, text, da
     path.write_bytes(damage(path.read_bytes()))
     with pytest.raises(ValueError, match=r"cut short|declares"):
         read_cloud(path)
+
+
+def test_the_points_need_not_be_named_vertex(tmp_path):
+    write_mesh(tmp_path / "a.ply", [("sem_class", "i4")])
+    (tmp_path / "a.ply").write_bytes((tmp_path / "a.ply").read_bytes().replace(b"element vertex", b"element testing"))
+    read_cloud(tmp_path / "a.ply").write(tmp_path / "b.ply", np.array([1, 2, 8]))
+    assert PlyData.read(tmp_path / "b.ply")["testing"]["sem_class"].tolist() == [1, 2, 8]

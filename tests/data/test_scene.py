@@ -97,3 +97,13 @@ def test_training_blocks_never_touch_the_validation_area():
     labels[held_out] = 1
     assert not any(samples[number]["labels"].any() for number in range(50))
     assert all(batch["labels"].all() for batch in samples.validation_batches(4))
+
+
+def test_a_dense_partly_labelled_scene_is_thinned_and_validated():
+    xyz, _ = village(count=27_000)
+    scene = Scene(xyz, np.zeros((len(xyz), HEIGHTS), np.float16), density=30)
+    labels = np.where(xyz[:, 0] < np.quantile(xyz[:, 0], 0.35), 0, -1).astype(np.int16)
+    samples = SceneSamples([scene], [labels], [], points=256, density=3, validation=0.1, seed=0)
+    assert samples.validation_batches(4)
+    areas = [np.ptp(samples[number]["xyz"][:, :2].numpy(), axis=0).prod() for number in range(20)]
+    assert 0.7 < np.median(areas) / (256 / 3) < 2.5

@@ -22,6 +22,8 @@ SAVED = {
     "cloudcompare": "//" + CLEAN.replace("intensity", "Scalar_Intensity"),
     "cloudcompare with a count": "//" + CLEAN.replace("intensity\n", "Intensity\n2\n"),
     "comment header": "# " + CLEAN.replace(",", " "),
+    "units in brackets": CLEAN.replace(",", " ").replace("x y z", "X [m] Y [m] Z (m)"),
+    "units row": CLEAN.replace("intensity\n", "intensity\nm,m,m,dB\n"),
     "reordered": "Intensity,id,Z,Northing,Easting\n7,a,1.5,4841948.03,512695.25\n9,b,-2,4841949.21,512696.5",
 }
 
@@ -71,9 +73,18 @@ def test_a_header_alone_is_a_cloud_of_no_points(tmp_path):
         ("x,y,z\n1,2,inf\n", "z of point 1 is inf"),
         ("id,east,north,up\n1,2,3,4\n", "must name the columns x, y and z"),
         ("x,y,z,X\n1,2,3,4\n", "two columns named x"),
+        ("x y z scan angle class intensity\n1 2 3 -5 2 900\n", "7 words above 6 columns"),
+        ("1 2 3 4\n5 6 7\n", "line 2 has fewer cells"),
+        ("x,y,z\nft,ft,ft\n1,2,3\n", "'ft,ft,ft'"),
+        ("x,y,z,class\n1,2,3,roof\n", "classification is 'roof'"),
         ("Dear colleague,\nhere are the tiles.\n", "no UTF-8 table"),
     ],
 )
 def test_what_is_unclear_is_refused_with_its_cause(tmp_path, text, cause):
     with pytest.raises(ValueError, match=f"a.csv: .*{cause}"):
         read_text(tmp_path, text)
+
+
+def test_gaps_among_the_classes_are_unlabelled_points(tmp_path):
+    cloud = read_text(tmp_path, "x,y,z,class\n1,2,3,6\n1,2,3,\n1,2,3,NaN\n")
+    assert cloud.fields["classification"].tolist() == [6, -1, -1]

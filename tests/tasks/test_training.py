@@ -172,3 +172,10 @@ def test_dta_former_ends_its_training_on_the_tokens_that_prediction_picks(tmp_pa
     )
     tasks.train(tiles, tmp_path, model="dtaformer-s", **SHORT | {"steps": 12, "validation": 0})
     assert noisy == [True] * 3 + [False] * 9
+
+
+def test_a_folder_takes_one_training_at_a_time(tmp_path, tiles, monkeypatch):
+    monkeypatch.setattr(loop, "fit", lambda *_: tasks.train(tiles, tmp_path, **SHORT | {"classes": "a=6,b=2"}))
+    with pytest.raises(ValueError, match="another training is running"):
+        tasks.train(tiles, tmp_path, **SHORT)
+    assert "ground" in json.loads((tmp_path / "config.json").read_text())["classes"]
