@@ -14,7 +14,7 @@ from tests.support import run_python
 pytest.importorskip("triton")
 
 SHARED_BYTES = {80: 166_912, 86: 101_376, 90: 232_448, 120: 101_376}
-ROWS = [(86, 128), (86, 256), (90, 256)]
+ROWS = [(86, 256), (90, 256)]
 if os.environ.get("POINTATTN_COMPILE_ALL"):
     ROWS = [(capability, width) for capability in SHARED_BYTES for width in (32, 64, 128, 256)]
 
