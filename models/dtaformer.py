@@ -48,6 +48,8 @@ class DTAFormer(Transformer[DTAFormerConfig]):
         else:
             widths = [width] * len(counts)
             self.reconstruct = TokenReconstruction(normalize=config.normalize)
+            # At full strength from the start, the tokens drown what tells a cloud's points apart.
+            self.gains = nn.Parameter(torch.full((len(counts), width), 0.02)) if counts else ()
             self.head = Segmenter(config, width, (width, width))
         self.stages = nn.ModuleList(_Stage(config, dim, count) for dim, count in zip(widths, counts, strict=False))
 
@@ -58,9 +60,9 @@ class DTAFormer(Transformer[DTAFormerConfig]):
                 tokens, xyz, _ = stage(x, xyz)
                 x = widen(tokens)
             return (self.pool(x),)
-        for stage in self.stages:
+        for stage, gain in zip(self.stages, self.gains, strict=True):
             tokens, _, wca_map = stage(x, xyz)
-            x = self.reconstruct(x, tokens, wca_map)
+            x = self.reconstruct(x, tokens * gain.to(tokens.dtype), wca_map)
         return (x,)
 
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from traceback import walk_tb
 from typing import Any, NoReturn
 
 import typer
@@ -48,6 +49,8 @@ def _reported() -> Iterator[None]:
 
 def _explain(error: Exception) -> str:
     if isinstance(error, ModuleNotFoundError) and (extra := EXTRAS.get(str(error.name).partition(".")[0])):
+        # The train extra includes the data extra, so that one installation is enough.
+        extra = "train" if _is_from_tasks(error) else extra
         return f"this needs {error.name}, which comes with the '{extra}' extra: pip install 'pointattn[{extra}]'"
     if isinstance(error, OSError) and error.filename:
         return f"{error.filename}: {error.strerror}"
@@ -56,6 +59,10 @@ def _explain(error: Exception) -> str:
     if isinstance(error, ValueError | OSError | RuntimeError):
         return str(error)
     return f"{type(error).__name__}: {error} (set {TRACEBACK_VARIABLE}=1 for the traceback)"
+
+
+def _is_from_tasks(error: Exception) -> bool:
+    return any(frame.f_globals.get("__name__") == "pointattn.tasks" for frame, _ in walk_tb(error.__traceback__))
 
 
 def _stop(message: str, status: int) -> NoReturn:

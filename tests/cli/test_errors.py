@@ -5,6 +5,7 @@ from typer.testing import CliRunner
 from pointattn.cli import app
 from pointattn.cli.errors import OneLineErrors
 from pointattn.version import __version__
+from tests.support import run_python
 
 
 def run_raising(error):
@@ -49,3 +50,15 @@ def test_version_and_help():
     done = CliRunner().invoke(app, "profile --help")
     assert done.exit_code == 0
     assert "Packed clouds" in done.stdout
+
+
+def test_train_asks_for_its_own_extra_whichever_package_is_missing():
+    script = """
+import sys
+sys.modules["laspy"] = sys.modules["pandas"] = sys.modules["h5py"] = None
+from typer.testing import CliRunner
+from tests.support import run_python
+from pointattn.cli import app
+print(CliRunner().invoke(app, ["train", "tiles"]).stderr)
+"""
+    assert "pointattn[train]" in run_python("-c", script)
