@@ -56,7 +56,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 
 def _backward(ctx: Any, grad_out: Tensor | None, _: None, grad_lse: Tensor | None, __: None) -> tuple[Any, ...]:
-    v, *others = *ctx.saved_tensors, ctx.scale
+    v, *others = ctx.saved_tensors
+    others.append(ctx.scale)
     scores = Scores._make(others[4:])
     if grad_out is None:
         grad_out = torch.zeros_like(others[0])
