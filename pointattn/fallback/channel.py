@@ -42,7 +42,10 @@ def _multiply(out: Tensor, a: Tensor, b: Tensor, adds: bool) -> None:
     """`a @ b` for (clouds, heads, ...) tensors. BLAS takes one batch axis of any stride, where two force a copy."""
     axis = int(out.shape[0] > out.shape[1])
     for target, left, right in zip(out.unbind(axis), a.unbind(axis), b.unbind(axis), strict=True):
-        target.baddbmm_(left, right, beta=int(adds))
+        if target.is_contiguous():
+            target.baddbmm_(left, right, beta=int(adds))
+        else:  # into a strided result, torch multiplies one matrix after another
+            (target.add_ if adds else target.copy_)(torch.bmm(left, right))
 
 
 def _pieces(x: Tensor, bounds: Tensor | None, is_copied: bool) -> Iterator[Rows]:

@@ -11,7 +11,7 @@ from torch import Tensor
 from pointattn.scores import LOG2E, Scores, count_clouds, sum_dtype
 
 # Elements in one tile: what stays in a CPU's cache, and what hides a GPU's launches.
-_CPU_TILE, _GPU_TILE, _SMALLEST_TILE = 1 << 19, 1 << 24, 1 << 18
+_CPU_TILE, _GPU_TILE, _SMALLEST_TILE = 1 << 20, 1 << 24, 1 << 19
 
 
 class Rows(NamedTuple):
