@@ -70,9 +70,9 @@ def test_rates_follow_from_the_formula_and_the_median(mode, tensors_moved, passe
 
 
 def test_the_dense_rival_is_seen_to_hold_its_scores():
-    case = Case("offset", 1, heads=1, points=1024, width=8)
+    case = Case("offset", 1, heads=1, points=2048, width=8)
     ours, dense = (fields_of(measure.measure, Trial(case, name))["peak_bytes"] for name in ("pointattn", "eager"))
-    assert ours < 1024 * 1024 * 4 < dense
+    assert ours < 2048 * 2048 * 4 < dense
 
 
 def test_a_cold_start_counts_the_kernels_that_later_sizes_add(monkeypatch, tmp_path):
