@@ -2,7 +2,6 @@
 
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -34,12 +33,11 @@ from pointattn.kernels.views import (
     view,
     zero_tile,
 )
-from pointattn.scores import Scores, empty_output, empty_statistic
+from pointattn.scores import Scores, empty_output, empty_pooling
 
 
 def pool(scores: Scores, v: Tensor, hard: bool, eps: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    pooled, mass, lse = empty_output(scores.k, v), empty_statistic(scores.k), empty_statistic(scores.q)
-    index = empty_statistic(scores.q if hard else scores.q[:, :0], torch.int64)
+    pooled, mass, lse, index = empty_pooling(scores, v, hard)
     points_and_tokens, assignment = sides(scores), (view(lse), view(index) if hard else None)
     plan = plan_one_tile("pool_one_tile", scores, v)
     assigns = plan is not None

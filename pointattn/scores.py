@@ -61,6 +61,12 @@ def empty_output(rows_like: Tensor, width_like: Tensor) -> Tensor:
     return width_like.new_empty((*rows_like.shape[:3], width_like.shape[3]))
 
 
+def empty_pooling(scores: Scores, v: Tensor, hard: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """For the pooled values, the tokens' mass, and the points' log-sum-exp and token (without rows if soft)."""
+    index = empty_statistic(scores.q if hard else scores.q[:, :0], torch.int64)
+    return empty_output(scores.k, v), empty_statistic(scores.k), empty_statistic(scores.q), index
+
+
 def empty_out_rest(scores: Scores, v: Tensor) -> Tensor:
     """For what rounding to 16 bits takes from the output; without rows where that is not kept.
 

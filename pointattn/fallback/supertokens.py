@@ -7,12 +7,11 @@ from torch import Tensor
 
 from pointattn.fallback import tiles
 from pointattn.fallback.tiles import Rows, Workspace
-from pointattn.scores import LOG2E, Scores, empty_output, empty_statistic, sum_dtype
+from pointattn.scores import LOG2E, Scores, empty_output, empty_pooling, sum_dtype
 
 
 def pool(scores: Scores, v: Tensor, hard: bool, eps: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    pooled, mass, lse = empty_output(scores.k, v), empty_statistic(scores.k), empty_statistic(scores.q)
-    index = empty_statistic(scores.q if hard else scores.q[:, :0], torch.int64)
+    pooled, mass, lse, index = empty_pooling(scores, v, hard)
     work = Workspace(v)
     for point_pieces, tokens in _groups(scores, v):
         k = tokens.load(scores.k).contiguous()

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pointattn.ops.attention import SCORES_SCHEMA, engine_for
 from pointattn.ops.operator import Operator
-from pointattn.scores import Scores, empty_output, empty_statistic, sum_dtype
+from pointattn.scores import Scores, empty_output, empty_pooling, sum_dtype
 
 
 def supertoken_pool(v: Tensor, hard: bool, eps: float, backend: str, *terms: Any) -> tuple[Tensor, ...]:
@@ -16,9 +16,8 @@ def supertoken_pool(v: Tensor, hard: bool, eps: float, backend: str, *terms: Any
     return engine_for("supertokens", backend, v, scores).pool(scores, v, hard, eps)
 
 
-def _fake_pool(v: Tensor, hard: bool, eps: float, backend: str, q: Tensor, k: Tensor, *_: Any) -> tuple[Tensor, ...]:
-    index = empty_statistic(q if hard else q[:, :0], torch.int64)
-    return empty_output(k, v), empty_statistic(k), empty_statistic(q), index
+def _fake_pool(v: Tensor, hard: bool, eps: float, backend: str, *terms: Any) -> tuple[Tensor, ...]:
+    return empty_pooling(Scores(*terms), v, hard)
 
 
 def supertoken_pool_backward(
