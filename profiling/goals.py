@@ -121,8 +121,8 @@ def _verdict(target: Target, ours: Measurement, rivals: list[Measurement], ceili
     errors = [rival.error for rival in rivals if rival.error is not None]
     if errors and ours.error and ours.error > max(_GROSS_ERROR, 2 * max(errors)):
         return Verdict(target.group, subject, target.goal.text, MISSED, found=f"wrong result (error {ours.error:.0e})")
-    # A rival that cannot run is beaten. One that had no time to run might have won.
-    is_open = any(rival.status in (NOT_RUN, TIMED_OUT) for rival in rivals)
+    # A rival that does not fit is beaten. One that failed, or had no time to run, might have won.
+    is_open = any(rival.status in (FAILED, NOT_RUN, TIMED_OUT) for rival in rivals)
     outcome = (NOT_MEASURED if is_open else MET) if finding.met else MISSED
     found = "; ".join([finding.text, *gaps])
     return Verdict(target.group, subject, target.goal.text, outcome, finding.value, target.goal.speedup, found)

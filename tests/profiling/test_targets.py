@@ -28,6 +28,8 @@ def verdict(goal, *fields):
         ({"median_ms": 1}, {"status": "out of memory"}, "met", 5),
         ({"median_ms": 1}, {"status": "timed out"}, "not measured", 5),
         ({"median_ms": 1}, {"status": "not run"}, "not measured", 5),
+        ({"median_ms": 1}, {"status": "failed"}, "not measured", 5),
+        ({"median_ms": 4}, {"status": "failed"}, "missed", 1.25),
         ({"median_ms": 4}, {"status": "not run"}, "missed", 1.25),
         ({"status": "failed"}, {"median_ms": 2}, "missed", None),
         ({"status": "not run"}, {"median_ms": 2}, "not measured", None),
