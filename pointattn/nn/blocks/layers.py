@@ -5,6 +5,9 @@ from torch import Tensor, nn
 
 from pointattn.scores import sum_dtype
 
+# torch's BatchNorm keeps five digits up to this many rows on a CPU. Narrow rows are cheap to transpose before that.
+_MANY_ROWS, _MANY_ROWS_PER_CHANNEL = 2**16, 2**10
+
 
 class PointBatchNorm(nn.Module):
     """BatchNorm over every axis but the last, with no change of layout."""
@@ -28,7 +31,7 @@ class PointBatchNorm(nn.Module):
         if rows.shape[0] == 1:  # such as a classifier's last batch of one cloud, which has no statistics of its own
             mean, variance = (statistic.clone() for statistic in norm.buffers() if statistic.ndim)
             return nn.functional.batch_norm(rows, mean, variance, norm.weight, norm.bias, eps=norm.eps)
-        return norm(rows)
+        return normalize_rows(norm, rows)
 
 
 class LinearNormReLU(nn.Module):
@@ -43,6 +46,14 @@ class LinearNormReLU(nn.Module):
         """`joined` is added before the BatchNorm: the share of further inputs, projected where they are fewer."""
         x = self.linear(x)
         return self.norm.rectified(x if joined is None else x + joined)
+
+
+def normalize_rows(norm: nn.BatchNorm1d, rows: Tensor) -> Tensor:
+    """`norm(rows)` for (rows, channels). On a CPU it adds such rows one by one in float32, so many go channels first."""
+    is_summed_by_row = norm.training and rows.is_cpu and not torch.compiler.is_compiling()
+    if is_summed_by_row and len(rows) > min(_MANY_ROWS, _MANY_ROWS_PER_CHANNEL * rows.shape[1]):
+        return norm(rows.mT.contiguous().unsqueeze(0)).squeeze(0).mT.contiguous()
+    return norm(rows)
 
 
 def take_points(x: Tensor, index: Tensor) -> Tensor:

@@ -1,13 +1,14 @@
 """Blocks that work on neighbourhoods: graph convolution, 3DGTN's local aggregation, and upsampling."""
 
+import functools
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from pointattn import functional as F
 from pointattn.checks import check_clouds, check_shape
+from pointattn.nn.blocks.edges import in_chunks
 from pointattn.nn.blocks.layers import (
     LinearNormReLU,
     PointBatchNorm,
@@ -70,27 +71,16 @@ class EdgeConvolution(nn.Module):
         source = source + position
         target = -at_centres(position) if self.centre is None else self.centre(at_centres(x)) - at_centres(source)
         if self.deeper:
-            pooled = self._pool_in_chunks(source, target, neighbors, projected.dtype)
+            # Repeating a neighbour leaves a maximum as it is, so empty slots need no mask.
+            neighbors = torch.where(neighbors < 0, neighbors[..., :1], neighbors)
+            pool = functools.partial(self._pool_edges, dtype=projected.dtype)
+            pooled = in_chunks(pool, source, neighbors, target, elements=_CPU_CHUNK if x.is_cpu else _GPU_CHUNK)
         else:
             with torch.autocast(x.device.type, enabled=False):
                 pooled = F.neighbor_max(source, neighbors) + target
         return self.norm.rectified(pooled.to(projected.dtype))
 
-    def _pool_in_chunks(self, source: Tensor, target: Tensor, neighbors: Tensor, dtype: torch.dtype) -> Tensor:
-        # Repeating a neighbour leaves a maximum as it is, so empty slots need no mask.
-        neighbors = torch.where(neighbors < 0, neighbors[..., :1], neighbors)
-        if torch.compiler.is_compiling():  # a traced loop would recompile for every N
-            return checkpoint(self._pool_edges, source, target, neighbors, dtype, use_reentrant=False)
-        # Each chunk makes a gradient as large as the source, so smaller chunks than that would cost quadratic time.
-        elements = max(_CPU_CHUNK if source.is_cpu else _GPU_CHUNK, 2 * source.numel())
-        step = max(1, elements // max(1, neighbors[..., :1, :].numel() * source.shape[-1]))
-        chunks = [
-            checkpoint(self._pool_edges, source, *chunk, dtype, use_reentrant=False, preserve_rng_state=False)
-            for chunk in zip(target.split(step, dim=-2), neighbors.split(step, dim=-2), strict=True)
-        ]
-        return torch.cat(chunks, dim=-2)
-
-    def _pool_edges(self, source: Tensor, target: Tensor, neighbors: Tensor, dtype: torch.dtype) -> Tensor:
+    def _pool_edges(self, source: Tensor, neighbors: Tensor, target: Tensor, dtype: torch.dtype) -> Tensor:
         # In place only on tensors that are no views, whose gradients would be copied.
         edges = (F.group(source, neighbors) + target.unsqueeze(-2)).to(dtype).relu_().flatten(0, -2)
         for layer in self.deeper[:-1]:

@@ -6,17 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, pad
-from torch.utils.checkpoint import checkpoint
 
 from pointattn import functional as F
 from pointattn.backend import current_backend
 from pointattn.checks import are_plain, autocast_features, check_clouds, check_float, check_shape
-from pointattn.nn.blocks.layers import at_least_float32, check_positive
+from pointattn.nn.blocks.edges import in_chunks
+from pointattn.nn.blocks.layers import at_least_float32, check_positive, normalize_rows
 from pointattn.nn.variants.shortcuts import prefers_formula, small_size
 from pointattn.ops.grouping import NEIGHBOR_SUM
 from pointattn.packing import Packing
-
-_LONG = 1024  # rows for each channel
 
 
 class VectorAttention(nn.Module):
@@ -107,13 +105,9 @@ def _gather(table: Tensor, index: Tensor) -> Tensor:
 
 
 def _on_edges(layers: list[nn.Module], edges: Tensor) -> Tensor:
-    rows, is_eager_cpu = edges.flatten(0, 1), edges.is_cpu and not torch.compiler.is_compiling()
+    rows = edges.flatten(0, 1)
     for layer in layers:
-        # On a CPU, BatchNorm adds (rows, channels) one row after another in float32, and many rows lose four digits.
-        if isinstance(layer, nn.BatchNorm1d) and layer.training and is_eager_cpu and len(rows) > _LONG * rows.shape[1]:
-            rows = layer(rows.mT.contiguous().unsqueeze(0)).squeeze(0).mT.contiguous()
-        else:
-            rows = layer(rows)
+        rows = normalize_rows(layer, rows) if isinstance(layer, nn.BatchNorm1d) else layer(rows)
     return rows.unflatten(0, edges.shape[:2])
 
 
@@ -124,19 +118,12 @@ def _weighted_sum(values: Tensor, weights: Tensor) -> Tensor:
 
 
 def _in_chunks(function: Callable[..., Tensor], table: Tensor, index: Tensor, *per_point: Tensor) -> Tensor:
-    """`function(table[index], *per_point)`, some points at a time, with the edges formed again in backward."""
+    """`function(table[index], *per_point)`, with the edges formed again in backward."""
 
     def on_chunk(table: Tensor, index: Tensor, *per_point: Tensor) -> Tensor:
         return function(_gather(table, index), *per_point)
 
-    if torch.compiler.is_compiling():  # a traced loop would recompile for every N
-        return checkpoint(on_chunk, table, index, *per_point, use_reentrant=False)
-    # Each chunk makes a gradient as large as the table, so smaller chunks than that would cost quadratic time.
-    step = max(1, max(small_size(table), 2 * table.numel()) // (index.shape[1] * table.shape[1]))
-    chunks = zip(*(tensor.split(step) for tensor in (index, *per_point)), strict=True)
-    return torch.cat(
-        [checkpoint(on_chunk, table, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks]
-    )
+    return in_chunks(on_chunk, table, index, *per_point, elements=small_size(table))
 
 
 def _normalised_terms(
