@@ -32,6 +32,13 @@ def poisoned_buffers():
     torch.use_deterministic_algorithms(False)
 
 
+@pytest.fixture
+def nothing_is_small(monkeypatch):
+    """Layers treat a test's few points as they would a large cloud."""
+    monkeypatch.setattr("pointattn.nn.variants.shortcuts._CPU_SMALL", 0)
+    monkeypatch.setattr("pointattn.nn.variants.shortcuts._GPU_SMALL", 0)
+
+
 @pytest.fixture(params=["torch", "triton"])
 def backend(request, poisoned_buffers):
     """Runs the test on the fallback and on the kernels: natively on a GPU, otherwise interpreted."""

@@ -1,5 +1,3 @@
-from functools import partial
-
 import pytest
 import torch
 from hypothesis import given
@@ -96,22 +94,25 @@ def test_autocast(formula, name):
 
 
 @every_layer
-@pytest.mark.parametrize("name", ["auto", "torch"])
-def test_checkpointing_with_the_backend_chosen_inside(formula, name):
-    def on_backend(layer, *inputs):
-        with use_backend(name):
-            return call(layer, *inputs)
+@pytest.mark.parametrize(("is_large", "compiles"), [(False, False), (True, False), (False, True)])
+def test_checkpointing_outlasts_the_choice_of_backend(formula, is_large, compiles, request):
+    def checkpointed(layer, *inputs):
+        torch.compiler.reset()
+        layer = torch.compile(layer, fullgraph=True, backend="eager") if compiles else layer
+        with use_backend("torch"):
+            return checkpoint(call, layer, *inputs, use_reentrant=False)
 
+    if is_large:
+        request.getfixturevalue("nothing_is_small")
     layer, *inputs = build(formula)
     # In training, the second run would move BatchNorm's statistics again.
-    assert_matches(layer.eval(), formula, *inputs, call=partial(checkpoint, on_backend, use_reentrant=False))
+    assert_matches(layer.eval(), formula, *inputs, call=checkpointed)
 
 
 @every_layer
-def test_compiles_whole(formula):
+def test_compiles_whole(formula, nothing_is_small):
     layer, *inputs = build(formula)
-    with use_backend("torch"):
-        assert_matches(layer, formula, *inputs, call=lambda layer, *inputs: compiled(layer, *as_arguments(inputs)))
+    assert_matches(layer, formula, *inputs, call=lambda layer, *inputs: compiled(layer, *as_arguments(inputs)))
 
 
 @pytest.mark.parametrize(
@@ -134,7 +135,7 @@ def test_hooks_on_sublayers_are_honoured(formula, name):
         (point_transformer, lambda: compat.PointTransformerLayer(64, 64), (512, 64)),
     ],
 )
-def test_keeps_under_half_of_what_the_formula_does(formula, make, shape):
+def test_keeps_under_half_of_what_the_formula_does(formula, make, shape, nothing_is_small):
     layer, inputs = make(), [torch.randn(shape, requires_grad=True)]
     if formula is point_transformer:
         inputs = [torch.randn(512, 3), *inputs, torch.tensor([512])]

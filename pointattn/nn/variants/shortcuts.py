@@ -1,5 +1,6 @@
 """When a layer's plain formula is cheaper than the operators that avoid its large tensors."""
 
+import torch
 from torch import Tensor
 
 from pointattn.backend import current_backend
@@ -16,4 +17,9 @@ def small_size(features: Tensor) -> int:
 def prefers_formula(elements: int, features: Tensor) -> bool:
     """Whether to run the plain formula, given the size of its largest tensor. A named backend is obeyed."""
     backend = current_backend()
-    return backend == "reference" or (backend == "auto" and elements <= small_size(features))
+    return backend == "reference" or ((backend == "auto" or _may_be_repeated()) and elements <= small_size(features))
+
+
+def _may_be_repeated() -> bool:
+    """Checkpointing repeats a layer on `auto`, and must get the same tensors. Compiled code cannot tell if it is on."""
+    return torch.compiler.is_compiling() or torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
