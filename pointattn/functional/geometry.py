@@ -16,6 +16,7 @@ from pointattn.checks import autocast_features, check_clouds, check_float, check
 from pointattn.functional.arguments import bounds_of
 from pointattn.ops.geometry import BALL_QUERY, FARTHEST_POINT_SAMPLE, KNN, check_radius, check_sample_sizes
 from pointattn.ops.grouping import NEIGHBOR_MAX, NEIGHBOR_SUM, check_index_range
+from pointattn.ops.operator import may_need_gradient
 from pointattn.packing import Packing
 from pointattn.reference import geometry as reference
 
@@ -176,7 +177,7 @@ def neighbor_max(features: Tensor, index: Tensor) -> Tensor:
         check_index_range(rows, table.shape[1])
         out = reference.neighbor_max(table, rows)
     else:
-        out, _ = NEIGHBOR_MAX(table, rows, torch.is_grad_enabled() and features.requires_grad, backend)
+        out, _ = NEIGHBOR_MAX(table, rows, may_need_gradient(features), backend)
     return out if features.ndim == 3 else out.view(*index.shape[:-1], features.shape[-1])
 
 
@@ -246,7 +247,7 @@ def _coordinate_dtype(xyz: Tensor, queries: Tensor) -> torch.dtype:
 
 
 def _is_differentiated(xyz: Tensor) -> bool:
-    return (torch.is_grad_enabled() and xyz.requires_grad) or forward_ad.unpack_dual(xyz).tangent is not None
+    return may_need_gradient(xyz) or forward_ad.unpack_dual(xyz).tangent is not None
 
 
 def _alike(features: Tensor, index: Tensor, query_packing: Packing | None) -> tuple[Tensor, Tensor]:

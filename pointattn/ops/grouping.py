@@ -79,7 +79,7 @@ def _max_backward(ctx: Any, grad: Tensor | None, _: None) -> tuple[Tensor | None
 def _save_sum(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
     features, index, weight, ctx.backend = inputs
     ctx.points = features.shape[1]
-    ctx.save_for_backward(index, weight, features if weight.requires_grad else None)
+    ctx.save_for_backward(index, weight, features if ctx.needs_input_grad[2] else None)
 
 
 def _sum_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:

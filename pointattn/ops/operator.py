@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.utils._pytree import tree_map
 
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
@@ -14,7 +15,8 @@ class Operator:
     """A function registered as `torch.ops.pointattn.<its name>`. Call it with every argument, by position.
 
     Tracers, dispatch modes and tensor subclasses get the registered op. Plain eager calls skip the dispatcher,
-    whose cost in Python exceeds that of a small kernel.
+    whose cost in Python exceeds that of a small kernel. `torch.func`, which refuses a registered op's backward
+    formula, gets an `autograd.Function`.
 
     Args:
         run: the annotated function. Its first argument is a tensor, and its results are fresh tensors.
@@ -39,6 +41,12 @@ class Operator:
         )
         self.registered.register_fake(fake)
         self.differentiable: Callable[..., Any] = self.registered
+        self.transformable = self._as_function(
+            forward=self._run_registered,
+            setup_context=save or (lambda ctx, inputs, output: None),
+            backward=backward or self._refuse_backward,
+            vmap=self._one_by_one,
+        )
         if save is not None and backward is not None:
             self.registered.register_autograd(backward, setup_context=save)
 
@@ -47,15 +55,15 @@ class Operator:
                 save(ctx, arguments, results)
                 return results
 
-            methods = {"forward": staticmethod(forward), "backward": staticmethod(backward)}
-            function: Any = type(run.__name__, (torch.autograd.Function,), methods)
-            self.differentiable = function.apply
+            self.differentiable = self._as_function(forward=forward, backward=backward)
 
     def __call__(self, *arguments: Any) -> Any:
         if torch.compiler.is_compiling():
             return self.registered(*arguments)
         if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):  # torch would drop it silently
             raise NotImplementedError("pointattn has forward-mode derivatives only under use_backend('reference')")
+        if torch._C._are_functorch_transforms_active():
+            return self.transformable(*arguments)
         if _is_intercepted(arguments[0]):
             return self.registered(*arguments)
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):  # type: ignore[attr-defined]
@@ -67,6 +75,31 @@ class Operator:
         with torch._C._DisableAutocast():
             return self.run(*arguments)
 
+    def _run_registered(self, *arguments: Any) -> Any:
+        results = self.registered(*arguments)
+        return tuple(results) if isinstance(results, list) else results  # autograd takes a list for a constant
+
+    def _as_function(self, **methods: Callable[..., Any]) -> Callable[..., Any]:
+        members = {name: staticmethod(method) for name, method in methods.items()}
+        function: Any = type(self.run.__name__, (torch.autograd.Function,), members)
+        return function.apply
+
+    def _refuse_backward(self, *_: Any) -> None:
+        raise RuntimeError(f"pointattn::{self.run.__name__} has no autograd formula: use_backend('reference') has")
+
+    def _one_by_one(self, info: Any, axes: tuple[int | None, ...], *arguments: Any) -> tuple[Any, int]:
+        """The rule for `torch.vmap`."""
+        calls = [
+            self(*(x if axis is None else x.select(axis, item) for x, axis in zip(arguments, axes, strict=True)))
+            for item in range(info.batch_size)
+        ]
+        return tree_map(lambda *results: torch.stack(results), *calls), 0
+
+
+def may_need_gradient(tensor: Tensor) -> bool:
+    """Under `torch.vmap` a tensor hides that it does."""
+    return torch.is_grad_enabled() and (tensor.requires_grad or torch._C._are_functorch_transforms_active())
+
 
 def _has_tangent(argument: Any) -> bool:
     return isinstance(argument, Tensor) and forward_ad.unpack_dual(argument).tangent is not None
@@ -77,6 +110,5 @@ def _is_intercepted(tensor: Tensor) -> bool:
         type(tensor) not in _PLAIN_TENSORS
         or tensor.is_meta
         or torch._C._len_torch_dispatch_stack() > 0
-        or torch._C._are_functorch_transforms_active()
         or torch.jit.is_tracing()
     )

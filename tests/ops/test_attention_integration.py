@@ -125,6 +125,29 @@ def test_forward_mode_derivatives_raise(operator):
 
 
 @every_operator
+def test_per_sample_gradients_through_torch_func(backend, operator):
+    problem = OPERATORS[operator](TINY._replace(heads=1)).to(torch.float32)
+
+    def loss(k):
+        return sum(y.square().sum() for y in problem.function(**problem.inputs | {"k": k}).values())
+
+    keys = torch.stack([problem.inputs["k"], problem.inputs["k"].flip(1)]).requires_grad_()
+    (expected,) = torch.autograd.grad(sum(map(loss, keys)), keys)
+    torch.testing.assert_close(torch.vmap(torch.func.grad(loss))(keys.detach()), expected)
+    torch.testing.assert_close(torch.autograd.grad(torch.vmap(loss)(keys).sum(), keys)[0], expected)
+
+
+@every_operator
+def test_second_derivatives_through_torch_func_raise(operator):
+    problem = OPERATORS[operator](TINY).to(torch.float32)
+    gradient = torch.func.grad(
+        lambda k: sum(y.square().sum() for y in problem.function(**problem.inputs | {"k": k}).values())
+    )
+    with pytest.raises(RuntimeError, match="no autograd formula"):
+        torch.func.grad(lambda k: gradient(k).square().sum())(problem.inputs["k"])
+
+
+@every_operator
 def test_float64_gradients_against_finite_differences(operator):
     if operator == "hard pooling":
         pytest.skip("straight-through gradients are not those of the forward pass")

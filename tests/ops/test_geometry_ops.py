@@ -48,6 +48,17 @@ def test_opcheck(name):
     torch.library.opcheck(getattr(torch.ops.pointattn, name), (*arguments[name], "auto"))
 
 
+def test_gradients_under_vmap(backend):
+    inputs = [torch.randn(2, 1, 9, width, device=DEVICE, requires_grad=True) for width in (5, 3)]
+
+    def loss(features, xyz):
+        return network(features, xyz).square().sum()
+
+    expected = torch.autograd.grad(sum(map(loss, *inputs)), inputs)
+    torch.testing.assert_close(torch.autograd.grad(torch.vmap(loss)(*inputs).sum(), inputs), expected)
+    torch.testing.assert_close(torch.vmap(torch.func.grad(loss, argnums=(0, 1)))(*inputs), expected)
+
+
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="CUDA graphs need a GPU")
 @pytest.mark.parametrize("points", [500, 20_000])
 def test_captures_into_a_cuda_graph(points):
