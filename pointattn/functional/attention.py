@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pointattn.backend import current_backend
 from pointattn.functional.arguments import read_attention, read_tokens, unbatched
+from pointattn.functional.handles import in_full_precision, unchanged, versions_of
 from pointattn.ops.attention import attend
 from pointattn.packing import Packing
 from pointattn.position import Position
@@ -23,6 +24,7 @@ class AttentionMap:
     _scores: Scores
     _lse: Tensor | None  # None on the reference backend
     _backend: str
+    _versions: list[int] | None
 
     def dense(self) -> Tensor:
         """The map as a matrix, for a plot: (batch, heads, tokens, points).
@@ -30,11 +32,12 @@ class AttentionMap:
         For packed points it is (heads, tokens, total), with each cloud's map in its own columns; if the tokens are
         packed too, also in its own rows.
         """
-        maps = by_map(lambda weights: weights, self._scores)
-        if self._scores.query_bounds is not None:
+        scores = unchanged(self._scores, self._versions)
+        maps = in_full_precision(functools.partial(by_map, lambda weights: weights), scores)
+        if scores.query_bounds is not None:
             heads = zip(*(weights[0] for weights in maps), strict=True)
             return torch.stack([torch.block_diag(*blocks) for blocks in heads])
-        return unbatched(torch.cat(maps, dim=3), self._scores.key_bounds)
+        return unbatched(torch.cat(maps, dim=3), scores.key_bounds)
 
 
 def point_attention(
@@ -90,9 +93,10 @@ def weighted_cross_attention(
     if keep is None:
         raise TypeError("keep must be a tensor of decision scores; got None")
     scores, v = read_attention(q, k, v, scale, position, None, keep, packing, query_packing)
-    backend = current_backend()
+    # The map keeps tokens of its own, so that the caller may add the output to theirs in place.
+    scores, backend = scores._replace(q=scores.q.clone()), current_backend()
     out, lse = run_attention(scores, v, backend)
-    return out, AttentionMap(scores, lse, backend)
+    return out, AttentionMap(scores, lse, backend, versions_of(scores))
 
 
 def reconstruct_tokens(wca_map: AttentionMap, tokens: Tensor, *, normalize: str = "softmax") -> Tensor:
@@ -111,7 +115,7 @@ def reconstruct_tokens(wca_map: AttentionMap, tokens: Tensor, *, normalize: str 
         raise TypeError(f"wca_map must be the second result of weighted_cross_attention; got {type(wca_map).__name__}")
     if normalize not in ("softmax", "sum"):
         raise ValueError(f"normalize must be 'softmax' or 'sum'; got {normalize!r}")
-    scores = wca_map._scores
+    scores = unchanged(wca_map._scores, wca_map._versions)
     tokens = read_tokens(tokens, scores.q, scores.query_bounds)
     if wca_map._lse is None:
         formula = functools.partial(reference.reconstruct_tokens, normalize=normalize)

@@ -12,6 +12,7 @@ from pointattn.checks import autocast_features, check_shape
 from pointattn.functional import arguments
 from pointattn.functional.arguments import batched, unbatched
 from pointattn.functional.attention import run_attention
+from pointattn.functional.handles import in_full_precision, unchanged, versions_of
 from pointattn.ops import supertokens as ops
 from pointattn.packing import Packing
 from pointattn.reference import supertokens as reference
@@ -29,15 +30,15 @@ class Assignment:
     _mass: Tensor
     _lse: Tensor | None  # None on the reference backend
     _backend: str
+    _versions: list[int] | None
 
     def index(self) -> Tensor:
         """Each point's likeliest supertoken, the lowest of equals: (batch, points, heads), or (total, heads)."""
-        index = self._index
-        if index is None:
-            with torch.no_grad():
-                index = _pool(self._scores, self._scores.q[..., :1], True, 0.0, self._backend)[1]._index
-        assert index is not None
-        return unbatched(index, self._scores.query_bounds)
+        if self._index is not None:
+            return unbatched(self._index.clone(), self._scores.query_bounds)
+        scores = unchanged(self._scores, self._versions)
+        with torch.no_grad():
+            return _pool(scores, scores.q[..., :1], True, 0.0, self._backend)[1].index()
 
     def mass(self) -> Tensor:
         """Each supertoken's summed weight, with its gradient: (batch, tokens, heads), in float32."""
@@ -45,8 +46,9 @@ class Assignment:
 
     def dense(self) -> Tensor:
         """The weights as a matrix, for a plot: (batch, heads, points, tokens), or packed (heads, total, tokens)."""
-        weights = _by_assignment(lambda weights: weights, self._scores, self._index)
-        return unbatched(torch.cat(weights, dim=2), self._scores.query_bounds)
+        scores = unchanged(self._scores, self._versions)
+        weights = in_full_precision(lambda wide: _by_assignment(lambda weights: weights, wide, self._index), scores)
+        return unbatched(torch.cat(weights, dim=2), scores.query_bounds)
 
 
 def supertoken_pool(
@@ -83,6 +85,7 @@ def supertoken_pool(
     if count == 0:
         raise ValueError(f"tokens must hold at least one token; got shape {tuple(tokens.shape)}")
     k, tokens, v = autocast_features(k=k, tokens=tokens, v=v)
+    tokens = tokens.clone()  # for the assignment, so that the caller may add the result to theirs in place
     if tokens.ndim == 3:
         tokens = tokens.expand(clouds, -1, -1, -1)
     if token_bias is not None:
@@ -105,7 +108,7 @@ def supertoken_unpool(assignment: Assignment, tokens: Tensor) -> Tensor:
     """
     if not isinstance(assignment, Assignment):
         raise TypeError(f"assignment must be the second result of supertoken_pool; got {type(assignment).__name__}")
-    scores, index = assignment._scores, assignment._index
+    scores, index = unchanged(assignment._scores, assignment._versions), assignment._index
     tokens = arguments.read_tokens(tokens, scores.k, None)
     if index is None:
         return run_attention(scores, tokens, assignment._backend)[0]
@@ -139,12 +142,12 @@ def _pool(scores: Scores, v: Tensor, hard: bool, eps: float, backend: str) -> tu
         raise ValueError(f"eps must be 0 or more; got {eps}")
     if backend != "reference":
         pooled, mass, lse, index = ops.pool(v, bool(hard), float(eps), backend, *scores)
-        return pooled, Assignment(scores, index if hard else None, mass, lse, backend)
+        return pooled, Assignment(scores, index if hard else None, mass, lse, backend, versions_of(scores))
     index = join(by_map(lambda soft: soft.argmax(dim=-1).mT, scores), scores.query_bounds) if hard else None
     formula = functools.partial(reference.supertoken_pool, hard=hard, eps=eps)
     pooled = join(_by_assignment(formula, scores, index, (v, scores.query_bounds)), scores.key_bounds)
     mass = join(_by_assignment(reference.token_mass, scores, index), scores.key_bounds)
-    return pooled, Assignment(scores, index, mass, None, backend)
+    return pooled, Assignment(scores, index, mass, None, backend, versions_of(scores))
 
 
 def _by_assignment(

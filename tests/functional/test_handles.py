@@ -1,0 +1,58 @@
+"""Maps and assignments keep the weights of the call that made them."""
+
+import pytest
+import torch
+
+from pointattn import functional as F
+from pointattn import use_backend
+from tests.support import DEVICE
+
+KINDS = {
+    "map": (lambda z, k: F.weighted_cross_attention(z, k, k, k[..., 0, 0].sigmoid()), F.reconstruct_tokens),
+    "soft": (lambda z, k: F.supertoken_pool(z, k, k), F.supertoken_unpool),
+    "hard": (lambda z, k: F.supertoken_pool(z, k, k, hard=True), F.supertoken_unpool),
+}
+every_kind = pytest.mark.parametrize(("gather", "spread"), KINDS.values(), ids=KINDS)
+
+
+def tokens_and_points():
+    return (torch.randn(2, rows, 2, 8, device=DEVICE) for rows in (5, 30))
+
+
+@every_kind
+@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
+def test_the_tokens_may_be_updated_in_place(gather, spread, mode):
+    with mode():
+        z, k = tokens_and_points()
+        out, handle = gather(z, k.requires_grad_())
+        expected = spread(handle, z + out)
+        z += out
+        assert torch.equal(spread(handle, z), expected)
+
+
+@every_kind
+@pytest.mark.parametrize("name", ["torch", "reference"])
+def test_points_changed_in_place_are_refused(gather, spread, name):
+    z, k = tokens_and_points()
+    with use_backend(name):
+        _, handle = gather(z, k)
+    k += 1
+    for use in (lambda: spread(handle, z), handle.dense):
+        with pytest.raises(RuntimeError, match="changed in place"):
+            use()
+
+
+def test_the_index_is_the_callers_to_change():
+    z, k = tokens_and_points()
+    _, assignment = F.supertoken_pool(z, k, k, hard=True)
+    expected = F.supertoken_unpool(assignment, z)
+    assignment.index().zero_()
+    assert torch.equal(F.supertoken_unpool(assignment, z), expected)
+
+
+@every_kind
+def test_dense_weights_survive_scores_past_float16(gather, spread):
+    z, k = ((200 * x).half() for x in tokens_and_points())
+    with torch.autocast(DEVICE.type, torch.float16):
+        dense = gather(z, k)[1].dense()
+    torch.testing.assert_close(dense, gather(z.float(), k.float())[1].dense().half())
