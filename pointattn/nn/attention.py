@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from pointattn import functional as F
-from pointattn.checks import check_clouds, check_queries, check_shape
+from pointattn.checks import are_plain, check_clouds, check_queries, check_shape
 from pointattn.nn.position_bias import PositionBias
 from pointattn.packing import Packing
 from pointattn.position import Position
@@ -97,7 +97,7 @@ class SupertokenAttention(_MultiHead):
     def forward(self, x: Tensor, packing: Packing | None = None) -> Tensor:
         """x: (batch, points, dim), or packed (total, dim). Returns a tensor like x."""
         check_clouds("x", x, packing, self.dim)
-        if self.heads > 1:
+        if self.heads > 1 or not are_plain(self.kv, self.projection):
             k, v = self._split_heads(self.kv(x))
             pooled, assignment = F.supertoken_pool(self.supertokens, k, v, hard=self.hard, packing=packing)
             return self.projection(F.supertoken_unpool(assignment, self._refine(pooled)).flatten(-2))

@@ -1,10 +1,13 @@
 """The learned position bias, with BatchNorm statistics over all pairs of points and no pair ever formed."""
 
+from collections.abc import Callable
+from typing import Self
+
 import torch
 from torch import Tensor, nn
 
 from pointattn.backend import current_backend
-from pointattn.checks import check_clouds, check_float, check_queries
+from pointattn.checks import check_clouds, check_float, check_queries, weight_of
 from pointattn.ops.channel import gram
 from pointattn.packing import Packing
 from pointattn.position import MAX_HIDDEN_UNITS, Position
@@ -42,7 +45,8 @@ class PositionBias(nn.Module):
             packing: of the points.
             query_packing: of packed queries, if it differs from `packing`.
         """
-        weight = self.embed.weight.to(sum_dtype(self.embed.weight))
+        weight = weight_of(self.embed, 3)
+        weight = weight.to(sum_dtype(weight))
         clouds = check_clouds("xyz", xyz, packing, 3)
         check_float("xyz", xyz, weight.device)
         sides = [(xyz, packing)]
@@ -60,7 +64,16 @@ class PositionBias(nn.Module):
         assert mean is not None and variance is not None  # noqa: PT018
         gain = self.norm.weight * (variance.to(weight.dtype) + self.norm.eps).rsqrt()
         query = torch.addcmul(self.norm.bias.to(weight.dtype), queries - mean, gain)
-        return Position(query, keys * gain, self.score.weight.squeeze(0).to(weight.dtype))
+        return Position(query, keys * gain, weight_of(self.score, len(weight)).squeeze(0).to(weight.dtype))
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # `half()` leaves the statistics in float32: the variance of a few hundred metres is past float16's range.
+        before = dict(self.norm.named_buffers())
+        super()._apply(fn, recurse)
+        for name, statistic in list(self.norm.named_buffers()):
+            if statistic.dtype == torch.float16 and not before[name].is_meta:
+                setattr(self.norm, name, before[name].to(statistic.device, torch.float32))
+        return self
 
     @torch.no_grad()
     def _track(self, mean: Tensor, variance: Tensor, pairs: Tensor | int) -> None:

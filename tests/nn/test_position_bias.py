@@ -70,3 +70,13 @@ def test_a_batch_without_pairs_leaves_the_statistics_alone():
     module = nn.PositionBias().to(DEVICE)
     module(torch.zeros(2, 0, 3, device=DEVICE))
     assert module.norm.running_var.eq(1).all()
+
+
+def test_half_precision_keeps_statistics_that_float16_cannot_hold():
+    module, xyz = nn.PositionBias().to(DEVICE), 10_000 * torch.rand(2, 30, 3, device=DEVICE)
+    module(xyz)
+    assert module.norm.running_var.max() > torch.finfo(torch.float16).max
+    halved = copy.deepcopy(module).half()
+    torch.testing.assert_close(halved.eval()(xyz), module.eval()(xyz), atol=0.02, rtol=0.01)
+    halved.train()(xyz)
+    assert halved.norm.running_var.isfinite().all()

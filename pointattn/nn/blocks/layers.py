@@ -49,7 +49,7 @@ class LinearNormReLU(nn.Module):
 
 
 def normalize_rows(norm: nn.BatchNorm1d, rows: Tensor) -> Tensor:
-    """`norm(rows)` for (rows, channels). On a CPU it adds such rows one by one in float32, so many go channels first."""
+    """`norm(rows)` for (rows, channels). A CPU adds such rows one by one in float32, so many go channels first."""
     is_summed_by_row = norm.training and rows.is_cpu and not torch.compiler.is_compiling()
     if is_summed_by_row and len(rows) > min(_MANY_ROWS, _MANY_ROWS_PER_CHANNEL * rows.shape[1]):
         return norm(rows.mT.contiguous().unsqueeze(0)).squeeze(0).mT.contiguous()

@@ -2,12 +2,13 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from pointattn import functional as F
-from pointattn.checks import check_clouds, check_shape
+from pointattn.checks import are_plain, check_clouds, check_shape
 from pointattn.nn.blocks.edges import in_chunks
 from pointattn.nn.blocks.layers import (
     LinearNormReLU,
@@ -71,21 +72,29 @@ class EdgeConvolution(nn.Module):
         source = source + position
         target = -at_centres(position) if self.centre is None else self.centre(at_centres(x)) - at_centres(source)
         if self.deeper:
-            # Repeating a neighbour leaves a maximum as it is, so empty slots need no mask.
-            neighbors = torch.where(neighbors < 0, neighbors[..., :1], neighbors)
-            pool = functools.partial(self._pool_edges, dtype=projected.dtype)
-            pooled = in_chunks(pool, source, neighbors, target, elements=_CPU_CHUNK if x.is_cpu else _GPU_CHUNK)
+            pooled = self._pool_edges(source, neighbors, target, projected.dtype)
         else:
             with torch.autocast(x.device.type, enabled=False):
                 pooled = F.neighbor_max(source, neighbors) + target
         return self.norm.rectified(pooled.to(projected.dtype))
 
     def _pool_edges(self, source: Tensor, neighbors: Tensor, target: Tensor, dtype: torch.dtype) -> Tensor:
-        # In place only on tensors that are no views, whose gradients would be copied.
-        edges = (F.group(source, neighbors) + target.unsqueeze(-2)).to(dtype).relu_().flatten(0, -2)
-        for layer in self.deeper[:-1]:
-            edges = layer(edges).relu_()
-        return self.deeper[-1](edges).unflatten(0, neighbors.shape).max(dim=-2).values
+        layers: list[Any] = list(self.deeper)
+
+        def pool(source: Tensor, neighbors: Tensor, target: Tensor) -> Tensor:
+            # In place only on tensors that are no views, whose gradients would be copied.
+            edges = (F.group(source, neighbors) + target.unsqueeze(-2)).to(dtype).relu_().flatten(0, -2)
+            for layer in layers[:-1]:
+                edges = layer(edges).relu_()
+            return layers[-1](edges).unflatten(0, neighbors.shape).max(dim=-2).values
+
+        # Repeating a neighbour leaves a maximum as it is, so empty slots need no mask.
+        neighbors = torch.where(neighbors < 0, neighbors[..., :1], neighbors)
+        if not are_plain(*layers):  # an adapter's dropout, for one, would not repeat in backward
+            return pool(source, neighbors, target)
+        # By the time of backward, functional_call has swapped the layers' weights back.
+        layers = [functools.partial(nn.functional.linear, weight=layer.weight, bias=layer.bias) for layer in layers]
+        return in_chunks(pool, source, neighbors, target, elements=_CPU_CHUNK if source.is_cpu else _GPU_CHUNK)
 
 
 class LocalFeatureAggregation(nn.Module):

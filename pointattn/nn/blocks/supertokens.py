@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from pointattn import functional as F
-from pointattn.checks import check_clouds, check_shape
+from pointattn.checks import check_clouds, check_shape, weight_of
 from pointattn.nn.blocks.layers import PointBatchNorm, check_positive
 from pointattn.packing import Packing
 
@@ -33,7 +33,7 @@ class SupertokenOptimization(nn.Module):
         check_clouds("x", x, packing, self.dim)
         points = self.norm(x).unsqueeze(-2)
         # q (T Wk)^T = (q Wk^T) T^T and A^T (T Wv) = (A^T T) Wv, so no projection runs over the points.
-        queries = self.query(self.supertokens) @ self.key.weight
+        queries = self.query(self.supertokens) @ weight_of(self.key, self.dim)
         pooled, assignment = F.supertoken_pool(queries.unsqueeze(-2), points, points, hard=self.hard, packing=packing)
         update = self.value(pooled.squeeze(-2))
         return self.supertokens.to(update.dtype) + update, assignment

@@ -93,7 +93,7 @@ class GroupShuffleAttention(nn.Module):
         u = torch.einsum("...gi,goi->...go", x.unflatten(-1, (self.groups, -1)), self.weight)
         x = x + F.point_attention(u, u, elu(u), packing=packing).mT.flatten(-2)
         if packing is None:
-            return self.norm(x.mT).mT
+            return self.norm(x.mT).mT if x.numel() else x
         grouped = at_least_float32(x).unflatten(1, (self.groups, -1))
         centred = grouped - cloud_mean(grouped.mean(2), packing).unsqueeze(2)
         inverse = (cloud_mean(centred.square().mean(2), packing) + self.norm.eps).rsqrt()

@@ -149,6 +149,10 @@ def test_values_wider_than_the_kernels_are_split():
         assert_matches(trained(nn.OffsetAttention(260)), offset, leaf(1, 5, 260) / 4)
 
 
+def test_group_shuffle_takes_empty_clouds():
+    assert nn.GroupShuffleAttention(16, 2)(torch.zeros(2, 0, 16)).shape == (2, 0, 16)
+
+
 def test_channel_affinity_starts_as_the_identity():
     x = torch.randn(2, POINTS, DIM)
     assert torch.equal(nn.ChannelAffinityAttention(DIM, POINTS)(x), x)
