@@ -134,4 +134,5 @@ def log_sum_exp(top: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]
 
 @triton.jit
 def inverse_or_zero(divisor: tl.tensor) -> tl.tensor:
-    return tl.where(divisor == 0, 0.0, 1 / divisor)
+    """0 for a sum so small that its inverse could overflow."""
+    return tl.where(divisor < 2.0**-126, 0.0, 1 / divisor)

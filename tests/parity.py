@@ -1,7 +1,7 @@
 """The parity rule, and one random problem for each attention operator in any layout.
 
 Against the reference in float64, the error of each output and gradient is at most twice that of the reference in the
-test's dtype, plus a few roundings.
+test's dtype, plus a few roundings in float32 and, for 16 bits, one of the result.
 """
 
 import math
@@ -15,7 +15,7 @@ from pointattn import functional as F
 from tests.support import DEVICE
 
 FEATURES = {"q", "k", "v", "tokens", "z", "x"}  # these take the test's dtype; the other inputs stay float32
-ROUNDINGS = 4
+FLOAT32_ROUNDINGS = 4
 LARGEST_UPSTREAM = 2
 
 
@@ -66,7 +66,8 @@ def assert_parity(problem, dtype=torch.float32, upstream=1.0, input_size=None):
         # Over a handful of numbers the reference can be exact by luck. They are sums over all points, whose
         # roundings add up as a random walk.
         walk = math.sqrt(points) if result.numel() <= 16 else 1
-        floor = ROUNDINGS * (torch.finfo(dtype).eps / 2 * largest(exact[name]) + torch.finfo().eps * input_size * walk)
+        floor = FLOAT32_ROUNDINGS * torch.finfo().eps * (largest(exact[name]) / 2 + input_size * walk)
+        floor += (dtype.itemsize == 2) * torch.finfo(dtype).eps / 2 * largest(exact[name])
         error, plain_error = largest(result - exact[name]), largest(plain[name] - exact[name])
         assert math.isfinite(plain_error), f"{name}: the reference overflowed, so the rule would allow anything"
         assert error <= 2 * plain_error + floor, f"{name}: error {error:.3g}, the reference's {plain_error:.3g}"

@@ -21,11 +21,11 @@ def run_python(*arguments):
     return done.stdout
 
 
-def far_apart_rows(rows, width):
-    """An unfilled float16 matrix whose rows lie 2^20 elements apart."""
+def far_apart_rows(rows, width, dtype=torch.float16):
+    """An unfilled matrix whose rows lie 2^20 elements apart."""
     size = (rows - 1) * 2**20 + width
     if DEVICE.type == "cpu":  # only the touched pages take memory
-        storage = torch.frombuffer(mmap.mmap(-1, 2 * size), dtype=torch.float16)
+        storage = torch.frombuffer(mmap.mmap(-1, dtype.itemsize * size), dtype=dtype)
     else:
-        storage = torch.empty(size, dtype=torch.float16, device=DEVICE)
+        storage = torch.empty(size, dtype=dtype, device=DEVICE)
     return storage.as_strided((rows, width), (2**20, 1))

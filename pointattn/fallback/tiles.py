@@ -155,4 +155,5 @@ def zero_if_infinite(top: Tensor) -> Tensor:
 
 
 def inverse_or_zero(divisor: Tensor) -> Tensor:
-    return divisor.reciprocal().masked_fill_(divisor == 0, 0)
+    """0 for a sum so small that its inverse could overflow."""
+    return divisor.reciprocal().masked_fill_(divisor < torch.finfo(divisor.dtype).tiny, 0)

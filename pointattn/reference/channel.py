@@ -23,6 +23,7 @@ def channel_attention(
         q, k = (functional.normalize(x.to(sum_dtype(x)), dim=1, eps=NORM_FLOOR).to(x.dtype) for x in (q, k))
     if q.dtype == torch.float16:  # sums over a large cloud leave its range
         q, k = q.float(), k.float()
-    affinity = einsum(q, k, "b n h target, b n h source -> b h target source")
+    with torch.autocast(q.device.type, enabled=False):
+        affinity = einsum(q, k, "b n h target, b n h source -> b h target source")
     mixing = functional.dropout((scale * affinity).softmax(dim=-1), dropout)
     return einsum(mixing.to(v.dtype), v, "b h target source, b n h source -> b n h target")

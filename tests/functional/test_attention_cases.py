@@ -1,5 +1,7 @@
 """Inputs of the kinds that have broken other attention kernels."""
 
+import functools
+
 import pytest
 import torch
 
@@ -53,6 +55,25 @@ def test_masked_leading_or_trailing_tiles(backend, unmasked):
     torch.testing.assert_close(F.point_attention(q, k, v, key_bias=bias), v[:, [unmasked] * 3])
 
 
+@pytest.mark.parametrize("operator", ["point with biases", "soft pooling", "hard pooling"])
+@pytest.mark.parametrize("masked", [slice(298), slice(2, 300)], ids=["leading", "trailing"])
+def test_gradients_through_masked_tiles(backend, operator, masked):
+    many = "points" if operator.startswith("point") else "queries"
+    problem = OPERATORS[operator](SMALL._replace(clouds=1, **{many: 300}))
+    problem.inputs["bias"][:, masked] = -torch.inf
+    assert_parity(problem)
+
+
+@pytest.mark.parametrize("tokens", [6, 140])
+def test_a_mass_whose_inverse_overflows_pools_to_zero(backend, tokens):
+    bias = torch.zeros(tokens, 1, device=DEVICE)
+    bias[0] = -95
+    z, k = randn(tokens, 1, 16).requires_grad_(), 0.01 * randn(1, 20, 1, 16)
+    pooled, _ = F.supertoken_pool(z, k, k, token_bias=bias, eps=0)
+    assert not pooled[:, 0].any()
+    assert torch.autograd.grad(pooled.sum(), z)[0].isfinite().all()
+
+
 def test_huge_values_behind_a_mask_cost_no_accuracy(backend):
     problem = parity.point(SMALL, key_bias="shared")
     problem.inputs["bias"][:, 10:] = -torch.inf
@@ -68,6 +89,16 @@ def test_one_key_with_a_very_low_score(backend, dtype):
     results = problem.to(dtype).run()
     torch.testing.assert_close(results["out"].cpu(), problem.inputs["v"].to(dtype).expand(1, 3, 1, 16))
     assert max(largest(results["dq"]), largest(results["dk"])) < 1e-4
+
+
+@every_operator
+def test_padding_does_not_outscore_very_low_scores(backend, operator):
+    problem = OPERATORS[operator](Sizes(points=3, queries=3, clouds=1, heads=1))
+    problem.inputs["tokens" if "pooling" in operator else "q"].fill_(5)
+    problem.inputs["k"].fill_(-5)
+    assert_parity(problem, input_size=100)  # the scores are -100, and carry roundings of that size
+    for dtype in (torch.bfloat16, torch.float16):
+        assert all(result.isfinite().all() for result in problem.to(dtype).run().values())
 
 
 @pytest.mark.parametrize("constant", [-200.0, 200.0])
@@ -103,20 +134,42 @@ def test_strides(backend, operator, layout):
     assert_parity(moved)
 
 
-@pytest.mark.parametrize("function", [F.point_attention, F.channel_attention, F.offset_attention, F.supertoken_pool])
-def test_one_tensor_three_times_with_an_expanded_gradient(backend, function):
-    def summed(x):
-        result = function(x, x, x, scale=0.25)
-        return {"sum": (result[0] if isinstance(result, tuple) else result).sum(dim=(1, 3))}
-
-    assert_parity(parity.Problem(summed, {"x": torch.randn(2, 19, 2, 16)}))
+def gather_and_spread(q, k, v, scale=None, normalize="sum"):
+    out, wca_map = F.weighted_cross_attention(q, k, v, k[..., 0, 0].sigmoid(), scale=scale)
+    return F.reconstruct_tokens(wca_map, out, normalize=normalize)
 
 
-def test_float32_is_not_run_as_tf32(backend):
+def pool_and_unpool(q, k, v, scale=None, hard=False):
+    pooled, assignment = F.supertoken_pool(q, k, v, hard=hard, scale=scale, eps=0)
+    return F.supertoken_unpool(assignment, pooled)
+
+
+# Each takes q, k and v alike, and gives a convex mix of v.
+MIXES = {
+    "point": F.point_attention,
+    "channel": F.channel_attention,
+    "offset": F.offset_attention,
+    "weighted, sum": gather_and_spread,
+    "weighted, softmax": functools.partial(gather_and_spread, normalize="softmax"),
+    "soft pooling": pool_and_unpool,
+    "hard pooling": functools.partial(pool_and_unpool, hard=True),
+}
+every_mix = pytest.mark.parametrize("name", MIXES)
+
+
+@every_mix
+def test_one_tensor_three_times_with_an_expanded_gradient(backend, name):
+    x = randn(2, 19, 2, 16).requires_grad_()
+    out, from_copies = MIXES[name](x, x, x, scale=0.25), MIXES[name](x.clone(), x.clone(), x.clone(), scale=0.25)
+    torch.testing.assert_close(out, from_copies)
+    expected = torch.autograd.grad(from_copies, x, torch.ones_like(out))
+    torch.testing.assert_close(torch.autograd.grad(out.sum(), x), expected)
+
+
+@every_mix
+def test_float32_is_not_run_as_tf32(backend, name):
     q, v = torch.zeros(1, 40, 1, 16, device=DEVICE), torch.full((1, 40, 1, 16), 1 + 2**-12, device=DEVICE)
-    k = randn(1, 40, 1, 16)
-    for out in (F.point_attention(q, k, v), F.channel_attention(q, k, v), F.supertoken_pool(q, k, v, eps=0)[0]):
-        torch.testing.assert_close(out, v, atol=1e-6, rtol=0)
+    torch.testing.assert_close(MIXES[name](q, randn(1, 40, 1, 16), v), v, atol=1e-6, rtol=0)
 
 
 @every_operator
@@ -139,6 +192,18 @@ def test_float16_channel_sums_do_not_overflow(backend, unit_norm):
     assert F.channel_attention(ones, ones, ones, unit_norm=unit_norm).eq(1).all()
 
 
+def test_the_reference_keeps_channel_sums_out_of_autocast():
+    ones = torch.ones(1, 70_000, 1, 8, device=DEVICE)
+    with use_backend("reference"), torch.autocast(DEVICE.type, torch.float16):
+        assert F.channel_attention(ones, ones, ones).eq(1).all()
+
+
+@pytest.mark.parametrize("name", ["point", "weighted, sum", "soft pooling", "hard pooling"])
+def test_float16_sums_over_the_points_do_not_overflow(backend, name):
+    zeros = torch.zeros(1, 700, 1, 8, dtype=torch.float16, device=DEVICE)
+    assert MIXES[name](zeros[:, :2], zeros, zeros + 1000).eq(1000).all()
+
+
 def test_float16_channel_gradients_do_not_underflow(backend):
     problem = parity.channel(Sizes(points=50, clouds=1, heads=1), unit_norm=True)
     problem = problem.with_inputs(q=problem.inputs["q"] * 2000, k=problem.inputs["k"] * 2000)
@@ -159,13 +224,15 @@ def test_unused_keys_of_a_pack_get_zero_gradients(backend):
     assert not any(results[name][:3].any() for name in ("dk", "dv", "dt"))
 
 
-@pytest.mark.parametrize("function", [F.point_attention, F.channel_attention, F.offset_attention])
-def test_offsets_beyond_32_bits(backend, function):
-    far = far_apart_rows(2049, 16)[None, :, None].copy_(randn(1, 2049, 1, 16))
-    if function is F.offset_attention:  # quadratic, so take a few rows that span as much
-        far = far[:, ::64]
-    q = far[:, :5] if function is F.point_attention else far
-    torch.testing.assert_close(function(q, far, far), function(q.contiguous(), far.contiguous(), far.contiguous()))
+@every_mix
+def test_offsets_beyond_32_bits(backend, name):
+    far = far_apart_rows(2049, 16)[None, ::64, None].copy_(randn(1, 33, 1, 16))  # a few rows that span as much
+
+    def step(x):
+        out = MIXES[name](x.requires_grad_(), x, x)
+        return out, torch.autograd.grad(out, x, x.detach())
+
+    torch.testing.assert_close(step(far.contiguous()), step(far))
 
 
 @every_operator
@@ -174,9 +241,14 @@ def test_more_clouds_than_a_grid_axis_holds(backend, operator):
         pytest.skip("the interpreter has no grid limit, and would take hours")
     sizes = Sizes(points=16, queries=4, clouds=33_000, heads=2, dim=4)
     problem = OPERATORS[operator](sizes).to(torch.float32)
-    half = {name: x[16_500:] if len(x) == 33_000 else x for name, x in problem.inputs.items()}
-    whole = {name: y[16_500:] for name, y in problem.function(**problem.inputs).items()}
-    torch.testing.assert_close(whole, problem.function(**half))
+
+    def last_half(first):
+        inputs = {name: (x[first:] if len(x) == 33_000 else x).requires_grad_() for name, x in problem.inputs.items()}
+        outputs = list(problem.function(**inputs).values())
+        gradients = torch.autograd.grad(outputs, [inputs["k"], inputs["v"]], [y.detach() for y in outputs])
+        return [y[-16_500:] for y in (*outputs, *gradients)]
+
+    torch.testing.assert_close(last_half(0), last_half(16_500))
 
 
 def test_the_printed_reconstruction_keeps_what_tells_points_apart(backend):

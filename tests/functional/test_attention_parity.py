@@ -34,6 +34,12 @@ def test_ragged_last_tile(backend, operator, queries, points):
 
 
 @fullest_operators
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_one_row_past_a_tile(backend, operator, dtype):
+    assert_parity(OPERATORS[operator](Sizes(129, 129, clouds=1, heads=2)), dtype)
+
+
+@fullest_operators
 @pytest.mark.parametrize(("dim", "value_dim"), [(3, 3), (8, 8), (18, 18), (40, 40), (48, 48), (130, 130), (64, 256)])
 def test_odd_widths(backend, operator, dim, value_dim):
     assert_parity(OPERATORS[operator](Sizes(points=19, queries=7, clouds=1, dim=dim, value_dim=value_dim)))

@@ -60,6 +60,33 @@ def test_offsets_beyond_32_bits(path):
     index = torch.tensor([[0, 2048], [2047, 2048]], device=DEVICE)
     assert torch.equal(F.neighbor_max(wide, index), wide[index].amax(1))
 
+    def step(x):
+        return with_gradients(lambda x: F.neighbor_max(x, order) + F.interpolate(x, xyz, xyz + 0.1), x, x)
+
+    far, xyz, order = wide[None, ::64], lattice(1, 33), torch.randint(33, (1, 33, 4), device=DEVICE)
+    torch.testing.assert_close(step(far), step(far.contiguous()))
+
+
+def test_more_clouds_than_a_grid_axis_holds(path):
+    if path == "triton" and DEVICE.type == "cpu":
+        pytest.skip("the interpreter has no grid limit, and would take hours")
+    features, xyz = small_integers(66_000, 4, 2), lattice(66_000, 4)
+    index = torch.randint(4, (66_000, 4, 2), device=DEVICE)
+
+    def last_two(first):
+        x, near, points = features[first:], index[first:], xyz[first:]
+        results = with_gradients(lambda x: F.neighbor_max(x, near) + F.interpolate(x, points, points + 0.1), x, x)
+        return [y[-2:] for y in results]
+
+    torch.testing.assert_close(last_two(0), last_two(-2))
+
+
+@pytest.mark.parametrize("size", [1e-15, 1, 1e15])
+def test_interpolation_at_survey_coordinates_and_any_size_of_features(path, size):
+    features, xyz, queries = torch.randn(1, 20, 4, device=DEVICE), lattice(1, 20), lattice(1, 9, side=64)
+    far = F.interpolate(size * features, xyz.double() + 4841948, queries.double() + 4841948)
+    torch.testing.assert_close(far / size, F.interpolate(features, xyz, queries))
+
 
 def test_interpolation_weights(path):
     features = torch.tensor([[[9.0], [18], [27], [1e6]]], device=DEVICE)
@@ -126,6 +153,9 @@ def test_second_derivatives_raise(path):
         (grad,) = torch.autograd.grad(out.square().sum(), features, create_graph=True)
         with pytest.raises(RuntimeError, match="neighbor_spread"):
             grad.sum().backward()
+    gradient = torch.func.grad(lambda x: F.interpolate(x, xyz, xyz).square().sum())
+    with pytest.raises(RuntimeError, match="neighbor_spread"):
+        torch.func.grad(lambda x: gradient(x).sum())(features)
 
 
 @pytest.mark.parametrize("wrong", [5, -2])

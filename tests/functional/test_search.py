@@ -7,7 +7,7 @@ from torch.autograd import forward_ad
 from pointattn import Packing, use_backend
 from pointattn import functional as F
 from tests.geometry import FAST_PATHS, assert_matches_reference, lattice, on_path, on_x
-from tests.support import DEVICE
+from tests.support import DEVICE, far_apart_rows
 
 fast_paths = pytest.mark.parametrize("path", FAST_PATHS, indirect=True)
 
@@ -171,6 +171,15 @@ def test_more_clouds_than_a_grid_axis_holds(is_packed):
         if is_packed:
             expected += first + torch.tensor([[0], [16]], device=DEVICE)
         assert torch.equal(call(points, packing)[-2:], expected)
+
+
+def test_offsets_beyond_32_bits(path):
+    far = far_apart_rows(2049, 3, torch.float32)[None, ::64].copy_(lattice(1, 33))
+
+    def search(xyz):
+        return F.knn(xyz, xyz, 3), F.ball_query(xyz, xyz, 0.5, 3), F.farthest_point_sample(xyz, 20)
+
+    torch.testing.assert_close(search(far), search(far.contiguous()), atol=0, rtol=0)
 
 
 def test_distances_carry_gradients(backend):
