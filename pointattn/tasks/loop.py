@@ -26,7 +26,6 @@ from pointattn.data.classes import UNLABELLED
 from pointattn.data.scene_samples import Sample, SceneSamples
 from pointattn.data.shape_samples import ShapeSamples
 from pointattn.files import atomic_path
-from pointattn.nn import TokenSparsification
 from pointattn.tasks.charts import draw_curves
 from pointattn.tasks.inference import classify
 from pointattn.tasks.recipes import Recipe, make_optimizer
@@ -35,7 +34,6 @@ from pointattn.tasks.scores import make_metrics, summarize
 
 ROUNDS, MIN_ROUND_STEPS, MAX_ROUND_STEPS = 12, 10, 1000
 MAX_WORKERS = 12
-EXPLORING_SHARE = 0.25
 LABEL_SMOOTHING = {"classification": 0.2, "part_segmentation": 0.0, "segmentation": 0.0}
 
 
@@ -88,9 +86,6 @@ class Learner(lightning.LightningModule):
                 # Its statistics follow the weights while those move fast, and later average over more batches.
                 module.momentum = max(10 / (10 + self.global_step), 0.02)
                 module.train(self.global_step < (1 - self.plan.frozen_share) * self.steps)
-            elif isinstance(module, TokenSparsification):
-                # Noise picks an even sample and prediction the extremes, which the later layers must get to know.
-                module.training = self.global_step < EXPLORING_SHARE * self.steps
 
     def on_before_optimizer_step(self, optimizer: torch.optim.Optimizer) -> None:
         # Lightning's own clipping refuses a fused optimizer under mixed precision.

@@ -13,7 +13,6 @@ from torch.utils.data import DataLoader
 
 from pointattn import models, tasks
 from pointattn.data.scene_samples import SceneSamples
-from pointattn.nn import TokenSparsification
 from pointattn.tasks import loop
 from tests.surveys import CLASSES, TINY, rods_and_plates, village, write_hdf5, write_las
 
@@ -163,15 +162,6 @@ def test_parts_are_segmented_within_their_category(tmp_path):
 def test_batch_norm_keeps_its_statistics_in_the_second_half(run):
     weights = tasks.load_run(run).network.state_dict()
     assert {int(count) for name, count in weights.items() if name.endswith("num_batches_tracked")} == {50}
-
-
-def test_dta_former_ends_its_training_on_the_tokens_that_prediction_picks(tmp_path, tiles, monkeypatch):
-    noisy, original = [], TokenSparsification.forward
-    monkeypatch.setattr(
-        TokenSparsification, "forward", lambda self, *a: noisy.append(self.training) or original(self, *a)
-    )
-    tasks.train(tiles, tmp_path, model="dtaformer-s", **SHORT | {"steps": 12, "validation": 0})
-    assert noisy == [True] * 3 + [False] * 9
 
 
 def test_a_folder_takes_one_training_at_a_time(tmp_path, tiles, monkeypatch):

@@ -8,10 +8,12 @@ from torch import Tensor, nn
 from pointattn import functional as F
 from pointattn.checks import check_clouds, check_shape
 from pointattn.nn.attention import WeightedCrossAttention
-from pointattn.nn.blocks.layers import LinearNormReLU, at_least_float32, check_positive, take_points
+from pointattn.nn.blocks.layers import LinearNormReLU, at_least_float32, check_positive, cloud_mean, take_points
 from pointattn.packing import Packing
 
 NORMALIZATIONS = ("softmax", "sum")
+# Noise of a fixed size drowns the scores. Training then sees an even sample, and evaluation the extremes.
+_NOISE_PER_DEVIATION = 0.25
 
 
 class TokenSelection(NamedTuple):
@@ -31,8 +33,8 @@ class TokenSelection(NamedTuple):
 class TokenSparsification(nn.Module):
     """LTS (Lu 4.1-4.4): score each point from its own features and the cloud's mean, and keep the best.
 
-    Training adds Gumbel noise to the keep logit, and passes gradients straight through the chosen tokens to their
-    scores. Evaluation is deterministic.
+    Training adds Gumbel noise to the keep logit, in proportion to the spread of the cloud's scores, and passes
+    gradients straight through the chosen tokens to their scores. Evaluation is deterministic.
     """
 
     def __init__(self, dim: int) -> None:
@@ -50,16 +52,11 @@ class TokenSparsification(nn.Module):
         check_clouds("x", x, packing, self.dim)
         _check_count(count, x, packing)
         embedded = self.embed(x)
-        if packing is None:
-            context = self.context(embedded.mean(dim=1, keepdim=True))
-        else:
-            bounds = packing.bounds_on(x.device)
-            mean = torch.segment_reduce(at_least_float32(embedded), "mean", offsets=bounds, unsafe=True)
-            context = self.context(mean.to(embedded.dtype))[packing.batch_on(x.device)]
+        context = cloud_mean(embedded, packing, then=self.context)
         keep_logit, drop_logit = at_least_float32(self.decide((self.local(embedded) + context).relu())).unbind(-1)
         # The softmax of two logits is the sigmoid of their difference, which ranks without saturating.
         score = keep_logit - drop_logit
-        noisy = score + _gumbel_like(score) if self.training else score
+        noisy = score + _noise_for(score.detach(), packing) if self.training else score
         index = _top_of_each_cloud(noisy.detach(), count, packing)
         tokens = take_points(x, index)
         if self.training:
@@ -126,9 +123,11 @@ def _check_count(count: int, x: Tensor, packing: Packing | None) -> None:
         raise ValueError(f"{rule}, {fewest}; got {count}")
 
 
-def _gumbel_like(x: Tensor) -> Tensor:
-    uniform = torch.rand_like(x).clamp(min=torch.finfo(x.dtype).tiny)
-    return -(-uniform.log()).log()
+def _noise_for(score: Tensor, packing: Packing | None) -> Tensor:
+    column = score[..., None]
+    deviation = cloud_mean((column - cloud_mean(column, packing)).square(), packing, then=torch.sqrt)[..., 0]
+    uniform = torch.rand_like(score).clamp(min=torch.finfo(score.dtype).tiny)
+    return -_NOISE_PER_DEVIATION * deviation * (-uniform.log()).log()
 
 
 def _top_of_each_cloud(score: Tensor, count: int, packing: Packing | None) -> Tensor:

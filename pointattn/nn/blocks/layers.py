@@ -1,8 +1,11 @@
 """Per-point layers and small helpers that the blocks and networks share. Channels come last throughout."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor, nn
 
+from pointattn.packing import Packing
 from pointattn.scores import sum_dtype
 
 # torch's BatchNorm keeps five digits up to this many rows on a CPU. Narrow rows are cheap to transpose before that.
@@ -66,6 +69,18 @@ def take_points(x: Tensor, index: Tensor) -> Tensor:
 def at_least_float32(x: Tensor) -> Tensor:
     """Widens 16-bit floats, and leaves float32 and float64 as they are."""
     return x.to(sum_dtype(x))
+
+
+def cloud_mean(x: Tensor, packing: Packing | None, then: Callable[[Tensor], Tensor] = lambda means: means) -> Tensor:
+    """Each cloud's mean of (batch, points, channels) or packed (total, channels), made to broadcast against x.
+
+    `then` is applied to the means, once for each cloud.
+    """
+    if packing is None:
+        return then(x.mean(1, keepdim=True))
+    bounds = packing.bounds_on(x.device)
+    means = torch.segment_reduce(at_least_float32(x), "mean", offsets=bounds, unsafe=True, initial=0)
+    return then(means.to(x.dtype))[packing.batch_on(x.device)]
 
 
 def centre_clouds(xyz: Tensor, dtype: torch.dtype) -> Tensor:

@@ -5,8 +5,7 @@ from torch import Tensor, nn
 
 from pointattn.checks import check_clouds, check_float, check_shape
 from pointattn.nn.attention import ChannelAttention, PointAttention
-from pointattn.nn.blocks.layers import check_positive
-from pointattn.nn.variants.clouds import cloud_mean
+from pointattn.nn.blocks.layers import check_positive, cloud_mean
 from pointattn.packing import Packing
 
 

@@ -26,6 +26,17 @@ def test_training_draws_tokens_and_passes_gradients_straight_through():
     assert all(parameter.grad.abs().sum() > 0 for parameter in block.parameters())
 
 
+@pytest.mark.parametrize("size", [1e-3, 1, 10])
+@pytest.mark.parametrize("packing", [None, Packing.from_lengths([400, 400])], ids=["dense", "packed"])
+def test_training_picks_mostly_what_evaluation_would_whatever_the_size_of_the_scores(size, packing):
+    x, block = torch.randn(2, 400, 8, device=DEVICE), nn.TokenSparsification(8).to(DEVICE)
+    block.decide.weight.detach().mul_(size)
+    selection = block(x.flatten(0, 1) if packing else x, 100, packing)
+    best = selection.keep.view(2, 400).topk(100).indices
+    shared = (selection.index[:, :, None] % 400 == best[:, None]).sum((1, 2))
+    assert all(60 < count < 100 for count in shared)  # an even sample would share 25
+
+
 @pytest.mark.parametrize("count", [0, 31])
 def test_an_impossible_count_is_refused(count):
     with pytest.raises(ValueError, match="smallest cloud, 30"):
