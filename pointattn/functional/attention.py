@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pointattn.backend import current_backend
 from pointattn.functional.arguments import read_attention, read_tokens, unbatched
-from pointattn.functional.handles import in_full_precision, unchanged, versions_of
+from pointattn.functional.handles import held, in_full_precision, unchanged, versions_of
 from pointattn.ops.attention import attend
 from pointattn.packing import Packing
 from pointattn.position import Position
@@ -93,8 +93,7 @@ def weighted_cross_attention(
     if keep is None:
         raise TypeError("keep must be a tensor of decision scores; got None")
     scores, v = read_attention(q, k, v, scale, position, None, keep, packing, query_packing)
-    # The map keeps tokens of its own, so that the caller may add the output to theirs in place.
-    scores, backend = scores._replace(q=scores.q.clone()), current_backend()
+    scores, backend = scores._replace(q=held(scores.q)), current_backend()
     out, lse = run_attention(scores, v, backend)
     return out, AttentionMap(scores, lse, backend, versions_of(scores))
 

@@ -15,12 +15,17 @@ def versions_of(scores: Scores) -> list[int] | None:
     return [term._version for term in scores[:8] if term is not None and not term.is_inference()]
 
 
+def held(tokens: Tensor) -> Tensor:
+    """The tokens for a handle to keep. Callers like to add to theirs in place, so a copy where that would not show."""
+    return tokens.clone() if torch.compiler.is_compiling() or tokens.is_inference() else tokens
+
+
 def unchanged(scores: Scores, versions: list[int] | None) -> Scores:
     """The scores, unless they would now give other weights than when `versions` was taken."""
     if versions is not None and versions_of(scores) not in (versions, None):
         raise RuntimeError(
-            "an argument of the call that made this map or assignment (k, keep, a bias or a position) has since been "
-            "changed in place, and the weights with it. Write x = x + y for x += y"
+            "an argument of the call that made this map or assignment (the tokens, k, keep, a bias or a position) has "
+            "since been changed in place, and the weights with it. Write x = x + y for x += y"
         )
     return scores
 

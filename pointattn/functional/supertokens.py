@@ -12,7 +12,7 @@ from pointattn.checks import autocast_features, check_shape
 from pointattn.functional import arguments
 from pointattn.functional.arguments import batched, unbatched
 from pointattn.functional.attention import run_attention
-from pointattn.functional.handles import in_full_precision, unchanged, versions_of
+from pointattn.functional.handles import held, in_full_precision, unchanged, versions_of
 from pointattn.ops import supertokens as ops
 from pointattn.packing import Packing
 from pointattn.reference import supertokens as reference
@@ -85,7 +85,7 @@ def supertoken_pool(
     if count == 0:
         raise ValueError(f"tokens must hold at least one token; got shape {tuple(tokens.shape)}")
     k, tokens, v = autocast_features(k=k, tokens=tokens, v=v)
-    tokens = tokens.clone()  # for the assignment, so that the caller may add the result to theirs in place
+    tokens = held(tokens)
     if tokens.ndim == 3:
         tokens = tokens.expand(clouds, -1, -1, -1)
     if token_bias is not None:

@@ -20,24 +20,27 @@ def tokens_and_points():
 
 
 @every_kind
-@pytest.mark.parametrize("mode", [torch.enable_grad, torch.no_grad, torch.inference_mode])
-def test_the_tokens_may_be_updated_in_place(gather, spread, mode):
-    with mode():
-        z, k = tokens_and_points()
-        out, handle = gather(z, k.requires_grad_())
+@pytest.mark.parametrize("mode", [torch.inference_mode(), torch.compile(fullgraph=True, backend="aot_eager")])
+def test_tokens_whose_changes_are_not_counted_may_change(gather, spread, mode):
+    def update(z, k):
+        z = z.clone()
+        out, handle = gather(z, k)
         expected = spread(handle, z + out)
         z += out
-        assert torch.equal(spread(handle, z), expected)
+        return spread(handle, z), expected
+
+    assert torch.equal(*mode(update)(*tokens_and_points()))
 
 
 @every_kind
 @pytest.mark.parametrize("name", ["torch", "reference"])
-def test_points_changed_in_place_are_refused(gather, spread, name):
-    z, k = tokens_and_points()
+@pytest.mark.parametrize("changed", [0, 1], ids=["tokens", "points"])
+def test_arguments_changed_in_place_are_refused(gather, spread, name, changed):
+    arguments = list(tokens_and_points())
     with use_backend(name):
-        _, handle = gather(z, k)
-    k += 1
-    for use in (lambda: spread(handle, z), handle.dense):
+        out, handle = gather(*arguments)
+    arguments[changed] += 1
+    for use in (lambda: spread(handle, out), handle.dense):
         with pytest.raises(RuntimeError, match="changed in place"):
             use()
 
