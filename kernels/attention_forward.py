@@ -24,7 +24,9 @@ from pointattn.kernels.score_tile import (
     softmax_step,
 )
 from pointattn.kernels.views import Column, View, load_column, load_tile, store_column, store_with_rest, view, zero_tile
-from pointattn.scores import Attended, Scores
+from pointattn.scores import EXPM1_TERMS, Attended, Scores
+
+_FLOAT32_TERMS = tl.constexpr(EXPM1_TERMS)
 
 
 def attend(scores: Scores, v: Tensor, nested: bool) -> Attended:
@@ -74,7 +76,7 @@ def _forward(
         scores = mask_last_tile(score_tile(products, query_terms, key_terms, unit_weights, scale), end - start)
         if NESTED:
             # Weights near 1 would round away all that tells the queries apart, so their 1s are added afterwards.
-            weights = _expm1(tl.exp2(scores), 10 if q[0].dtype == tl.float32 else 6)
+            weights = _expm1(tl.exp2(scores), _FLOAT32_TERMS if q[0].dtype == tl.float32 else 6)
             total += tl.sum(weights, 1)
         else:
             weights, decay, top, total = softmax_step(scores, top, total)

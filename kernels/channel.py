@@ -1,5 +1,6 @@
 """The products of channel-wise attention, reading each feature once where it lies. See `pointattn.ops.channel`."""
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -31,7 +32,7 @@ def gram(a: Tensor, b: Tensor, power: int, bounds: Tensor | None) -> Tensor:
     heads, dim = a.shape[2:]
     block, step, warps, stages = tiles_for("gram", a, dim)
     clouds = count_clouds(a, bounds)
-    programs = clouds * heads * triton.cdiv(dim, block) ** 2
+    programs = clouds * heads * math.ceil(dim / block) ** 2
     splits = count_splits(programs, warps, clouds * dim, a, bounds)
     partials = a.new_empty((splits, clouds, heads, dim + 2 * (power > 0), dim), dtype=torch.float32)
     arguments = view(a), view(b), partials, clouds_of(a, bounds), heads, splits, power, block, step, precision(a.dtype)
@@ -51,7 +52,7 @@ def mix(products: Sequence[tuple[Tensor, Tensor, Tensor | None, Tensor | None]],
         (view(x), view(out), _matrices(matrix), None if shift is None else _matrices(shift.unsqueeze(2)), view(shifted))
         for (x, matrix, shift, shifted), out in zip(products, outputs, strict=True)
     )
-    programs = count_tiles(like, bounds, rows) * heads * triton.cdiv(dim, block)
+    programs = count_tiles(like, bounds, rows) * heads * math.ceil(dim / block)
     arguments = jobs, clouds_of(like, bounds), heads, len(jobs), rows, block, precision(like.dtype)
     device.launch(_mix, programs, like.device, *arguments, num_warps=warps, num_stages=stages)
     return outputs

@@ -29,6 +29,10 @@ class Clouds(NamedTuple):
     hidden_rows: Any
     hidden_count: Any
 
+    def variant(self) -> tuple[Any, ...]:
+        bounds, rows, count = self
+        return bounds is None or (bounds.dtype, bounds.data_ptr() % 16 == 0), rows < 2**31, count < 2**31
+
 
 class Place(NamedTuple):
     """Inside a kernel: one head of one cloud."""

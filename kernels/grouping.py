@@ -1,5 +1,7 @@
 """Reductions over neighbours. Features are (batch, points, channels), and the index (batch, queries, k)."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -36,7 +38,7 @@ def neighbor_spread(grad: Tensor, index: Tensor, winners: Tensor | None, weight:
     width = _tile_width(channels)
     height = _SPREAD_VALUES // width
     device.launch(
-        _spread_kernel, triton.cdiv(rows, height) * triton.cdiv(channels, width), out.device,
+        _spread_kernel, math.ceil(rows / height) * math.ceil(channels / width), out.device,
         grad, winners, None if weight is None else weight.contiguous(), uses, torch.searchsorted(sources, number), out,
         rows, index.shape[1], channels, *grad.stride(),
         K=index.shape[2], ROWS=height, USES=_SPREAD_USES, CHANNELS=width,
@@ -48,7 +50,7 @@ def _reduce(features: Tensor, index: Tensor, weight: Tensor | None, out: Tensor,
     width = _tile_width(channels)
     height = _GROUP_VALUES // width
     device.launch(
-        _reduce_kernel, triton.cdiv(batch * queries, height) * triton.cdiv(channels, width), out.device,
+        _reduce_kernel, math.ceil(batch * queries / height) * math.ceil(channels / width), out.device,
         features, index, weight, out, winners, batch * queries, queries, features.shape[1], channels, index.shape[2],
         *features.stride(), *index.stride(), ROWS=height, CHANNELS=width,
     )  # fmt: skip

@@ -4,6 +4,7 @@ Triton picks a compiled kernel by what it may assume about each argument. The ke
 cases, and the tuples that carry most arguments make their own, through a method `variant`.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
@@ -28,16 +29,31 @@ def variant_key(kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]
     if name not in _constant_parameters:
         _constant_parameters[name] = [parameter.is_constexpr for parameter in kernel.params]
     pairs = zip(arguments, _constant_parameters[name], strict=False)
-    return name, *options.items(), *[x if is_constant else _variant(x) for x, is_constant in pairs]
+    variants = [x if is_constant or x is None else _rules[type(x)](x) for x, is_constant in pairs]
+    return name, *options.items(), *variants
 
 
-def _variant(argument: Any) -> Any:
-    if argument is None:
-        return None
-    if isinstance(argument, tuple):
-        return argument.variant() if hasattr(argument, "variant") else tuple(map(_variant, argument))
-    if isinstance(argument, Tensor):
-        return argument.dtype, argument.data_ptr() % 16 == 0
-    if type(argument) is int:
-        return argument == 1, argument % 16 == 0, -(2**31) <= argument < 2**31
-    return type(argument)  # a float or a bool
+class _Rules(dict[type, Callable[[Any], Any]]):
+    """For each type of argument, the function that gives its part of the key."""
+
+    def __missing__(self, kind: type) -> Callable[[Any], Any]:
+        if issubclass(kind, tuple):
+            self[kind] = getattr(kind, "variant", _of_tuple)
+        else:
+            self[kind] = _of_tensor if issubclass(kind, Tensor) else _of_integer if kind is int else type
+        return self[kind]
+
+
+_rules = _Rules()
+
+
+def _of_tuple(items: tuple[Any, ...]) -> tuple[Any, ...]:
+    return tuple([None if x is None else _rules[type(x)](x) for x in items])
+
+
+def _of_tensor(tensor: Tensor) -> tuple[Any, ...]:
+    return tensor.dtype, tensor.data_ptr() % 16 == 0
+
+
+def _of_integer(number: int) -> tuple[Any, ...]:
+    return number == 1, number % 16 == 0, -(2**31) <= number < 2**31

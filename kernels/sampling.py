@@ -1,5 +1,7 @@
 """Farthest point sampling: one program for each cloud, since every pick waits for the one before it."""
 
+import math
+
 import torch
 import triton
 import triton.language as tl
@@ -45,7 +47,7 @@ def farthest_point_sample(
                 _resident_kernel, batch.count, xyz.device, *shared,
                 POINTS=size, THREADS=32 * warps, num_warps=warps, maxnreg=registers,
             )  # fmt: skip
-    cell = _CELL_BLOCK * triton.cdiv(longest, _CELL_BLOCK * (_CELLS - 1))
+    cell = _CELL_BLOCK * math.ceil(longest / (_CELL_BLOCK * (_CELLS - 1)))
     curve = spatial.sort_along_curve(batch, spatial.measure(batch))
     points, boxes = spatial.build_tree(batch.xyz, curve, cell, levels=1)
     nearest = torch.where(points[:3].isfinite().all(0), INF.value, _NOT_FINITE.value).float()

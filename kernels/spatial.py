@@ -68,11 +68,11 @@ def build_tree(xyz: Tensor, curve: Curve, leaf: int, levels: int) -> tuple[Tenso
     tree = [xyz.new_empty(4, len(curve.rows))]
     for level in range(levels):
         children, fan = tree[-1].shape[1], FAN.value if level else leaf
-        tree.append(xyz.new_empty(7, triton.cdiv(children, fan)))
+        tree.append(xyz.new_empty(7, math.ceil(children / fan)))
         width = math.gcd(fan, _BLOCK)
         sources = (None, None) if level else (xyz, curve.rows)
         device.launch(
-            _box_kernel, triton.cdiv(tree[-1].shape[1], _BLOCK // width), xyz.device,
+            _box_kernel, math.ceil(tree[-1].shape[1] / (_BLOCK // width)), xyz.device,
             *sources, tree[-2], tree[-1], children, fan, NODES=_BLOCK // width, WIDTH=width,
         )  # fmt: skip
     return tuple(tree)

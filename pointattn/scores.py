@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 LOG2E = math.log2(math.e)
+EXPM1_TERMS = 10  # of Taylor's series, for float32's accuracy from 0 to 1
 
 
 class Scores(NamedTuple):

@@ -1,11 +1,13 @@
 """The attention engine, tile by tile. `pointattn.ops.attention` says what it computes."""
 
+import math
+
 import torch
 from torch import Tensor
 
 from pointattn.fallback import tiles
 from pointattn.fallback.tiles import Rows, Workspace
-from pointattn.scores import LOG2E, Attended, ScoreGradients, Scores, sum_dtype
+from pointattn.scores import EXPM1_TERMS, LOG2E, Attended, ScoreGradients, Scores, sum_dtype
 
 
 def attend(scores: Scores, v: Tensor, nested: bool) -> Attended:
@@ -26,7 +28,7 @@ def attend(scores: Scores, v: Tensor, nested: bool) -> Attended:
                 k, values = tiles.load_gained(keys, scores.k, scores.key_gain), keys.load(v)
                 weights = tiles.score_tile(scores, q, k, queries, keys, work)
                 if nested:  # weights near 1 would round away all that tells the queries apart
-                    weights.exp2_().expm1_()
+                    weights = _expm1(weights.exp2_(), work)
                 else:
                     previous, top = top, torch.maximum(top, weights.amax(-1, keepdim=True))
                     shift = tiles.zero_if_infinite(top)
@@ -90,6 +92,17 @@ def attend_backward(
         for queries in query_pieces:
             _undo_gain(queries, queries.by_head(grads.q), scores.q, scores.query_gain, grads.query_gain)
     return grad_v, grads._replace(q=grads.q.to(v.dtype))
+
+
+def _expm1(x: Tensor, work: Workspace) -> Tensor:
+    """For x from 0 to 1, which it may overwrite. On a CPU, Taylor's series is many times faster than torch's own."""
+    if not x.is_cpu or x.dtype == torch.float64:
+        return x.expm1_()
+    highest, *lower = x.new_tensor([1 / math.factorial(n) for n in range(EXPM1_TERMS, 0, -1)])
+    series = highest
+    for coefficient in lower:
+        series = torch.addcmul(coefficient, series, x, out=work.take("series", *x.shape))
+    return series.mul_(x)
 
 
 def _delta(queries: Rows, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Tensor:
