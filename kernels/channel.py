@@ -15,7 +15,7 @@ from pointattn.kernels.merge import count_splits
 from pointattn.kernels.products import narrow, precision, product
 from pointattn.kernels.tiles import tiles_for
 from pointattn.kernels.views import View, load_block, store_block, view
-from pointattn.scores import count_clouds
+from pointattn.scores import moments_shape
 
 
 class Matrices(NamedTuple):
@@ -29,12 +29,11 @@ class Matrices(NamedTuple):
 
 
 def gram(a: Tensor, b: Tensor, power: int, bounds: Tensor | None) -> Tensor:
-    heads, dim = a.shape[2:]
+    clouds, heads, _, dim = shape = moments_shape(a, power, bounds)
     block, step, warps, stages = tiles_for("gram", a, dim)
-    clouds = count_clouds(a, bounds)
     programs = clouds * heads * math.ceil(dim / block) ** 2
     splits = count_splits(programs, warps, clouds * dim, a, bounds)
-    partials = a.new_empty((splits, clouds, heads, dim + 2 * (power > 0), dim), dtype=torch.float32)
+    partials = a.new_empty((splits, *shape), dtype=torch.float32)
     arguments = view(a), view(b), partials, clouds_of(a, bounds), heads, splits, power, block, step, precision(a.dtype)
     device.launch(_gram, programs * splits, a.device, *arguments, num_warps=warps, num_stages=stages)
     return partials[0] if splits == 1 else partials.sum(0)

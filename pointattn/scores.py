@@ -68,6 +68,12 @@ def empty_pooling(scores: Scores, v: Tensor, hard: bool) -> tuple[Tensor, Tensor
     return empty_output(scores.k, v), empty_statistic(scores.k), empty_statistic(scores.q), index
 
 
+def moments_shape(a: Tensor, power: int, bounds: Tensor | None) -> tuple[int, ...]:
+    """That of `ops.channel.channel_gram`'s result."""
+    heads, dim = a.shape[2:]
+    return count_clouds(a, bounds), heads, dim + 2 * (power > 0), dim
+
+
 def empty_out_rest(scores: Scores, v: Tensor) -> Tensor:
     """For what rounding to 16 bits takes from the output; without rows where that is not kept.
 

@@ -7,18 +7,17 @@ from torch import Tensor
 
 from pointattn.fallback import tiles
 from pointattn.fallback.tiles import Rows
-from pointattn.scores import count_clouds, sum_dtype
+from pointattn.scores import moments_shape, sum_dtype
 
 
 def gram(a: Tensor, b: Tensor, power: int, bounds: Tensor | None) -> Tensor:
-    heads, dim = a.shape[2:]
-    moments = a.new_zeros(count_clouds(a, bounds), heads, dim + 2 * (power > 0), dim, dtype=sum_dtype(a))
+    dim, moments = a.shape[3], a.new_zeros(moments_shape(a, power, bounds), dtype=sum_dtype(a))
     for rows in _pieces(a, bounds, is_copied=power == 2):
-        left, right, sums = rows.load(a), rows.load(b), rows.per_cloud(moments)
-        _multiply(sums[:, :, :dim], left.mT, right, adds=True)
-        if power:
-            for row, tile in enumerate((left, right)):
-                sums[:, :, dim + row].add_((tile if power == 1 else tile * tile).transpose(1, 2).sum(1))
+        loaded, sums = [rows.load(x) for x in ((a,) if a is b else (a, b))], rows.per_cloud(moments)
+        _multiply(sums[:, :, :dim], loaded[0].mT, loaded[-1], adds=True)
+        if power:  # a single tile's sums go to both rows
+            totals = [(tile if power == 1 else tile * tile).transpose(1, 2).sum(1) for tile in loaded]
+            sums[:, :, dim:].add_(torch.stack(totals, dim=2))
     return moments
 
 

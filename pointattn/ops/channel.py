@@ -10,7 +10,7 @@ from torch import Tensor
 
 from pointattn.backend import implementation
 from pointattn.ops.operator import Operator
-from pointattn.scores import count_clouds, sum_dtype
+from pointattn.scores import moments_shape, sum_dtype
 
 
 def channel_gram(a: Tensor, b: Tensor | None, power: int, bounds: Tensor | None, backend: str) -> Tensor:
@@ -22,8 +22,7 @@ def channel_gram(a: Tensor, b: Tensor | None, power: int, bounds: Tensor | None,
 
 
 def _fake_gram(a: Tensor, b: Tensor | None, power: int, bounds: Tensor | None, backend: str) -> Tensor:
-    heads, dim = a.shape[2:]
-    return a.new_empty((count_clouds(a, bounds), heads, dim + 2 * (power > 0), dim), dtype=sum_dtype(a))
+    return a.new_empty(moments_shape(a, power, bounds), dtype=sum_dtype(a))
 
 
 def channel_gram_backward(

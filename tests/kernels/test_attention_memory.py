@@ -51,7 +51,8 @@ CASES = [(name, shape) for name in STEPS for shape in SELF + CROSS * (name != "c
 @pytest.mark.parametrize(("name", "shape"), CASES, ids=str)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_scratch_is_at_most_twice_the_inputs(monkeypatch, name, shape, dtype):
-    monkeypatch.setattr(device, "launch", lambda *_, **__: None)
+    launches = []
+    monkeypatch.setattr(device, "launch", lambda kernel, *_, **__: launches.append(kernel))
     monkeypatch.setattr(device, "card", lambda _: device.Card(capability=90, processors=132))
     monkeypatch.setattr("pointattn.backend.triton_obstacle", lambda _: None)
     monkeypatch.setattr("pointattn.ops.operator._is_intercepted", lambda _: False)
@@ -65,4 +66,5 @@ def test_scratch_is_at_most_twice_the_inputs(monkeypatch, name, shape, dtype):
         gradients = torch.autograd.grad(out, inputs, torch.empty_like(out), allow_unused=True)
     input_bytes = sum(gradient.nbytes for gradient in gradients if gradient is not None)
     scratch = memory.peak - input_bytes - 2 * out.nbytes
+    print(f"{len(launches)} launches, scratch {scratch / input_bytes:.2f}")
     assert 0 <= scratch <= 2 * input_bytes
