@@ -115,3 +115,14 @@ def test_an_interrupted_write_leaves_the_earlier_output(tmp_path, run, monkeypat
         tasks.predict(run, write_las(tmp_path / "a.las", XYZ), tmp_path / "b.las")
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.las", "b.las"]
     assert (tmp_path / "b.las").read_bytes() == b"earlier"
+
+
+def test_a_file_that_may_be_in_feet_is_refused_until_its_units_are_given(tmp_path, run):
+    xyz, codes = village(3)
+    feet = write_las(tmp_path / "feet.las", xyz / 0.3048, codes)
+    for command in (tasks.predict, tasks.evaluate):
+        with pytest.raises(ValueError, match="may be in feet"):
+            command(run, feet)
+    assert tasks.evaluate(run, feet, units="feet")["mean_iou"] > 90
+    assert len(tasks.predict(run, feet, units="metres")) == len(xyz)
+    assert len(tasks.predict(run, write_las(tmp_path / "sparse.las", xyz[::4]))) == len(xyz) // 4
