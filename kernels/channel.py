@@ -85,8 +85,11 @@ def _gram(
     for start in range(begin, end, STEP):
         left = load_block(a, place, start, first_row, STEP, BLOCK)
         right = load_block(b, place, start, first_column, STEP, BLOCK)
-        sums = product(tl.trans(left), right, sums, PRECISION)
-        if POWER > 0:
+        if POWER == 0:
+            sums = product(tl.trans(left), right, sums, PRECISION)
+        else:
+            # Using the product at once makes Triton wait for it: see `offline.refills_too_early`.
+            sums = tl.fma(product(tl.trans(left), right, None, PRECISION), 1.0, sums)
             a_sums += _power(left, POWER)
             b_sums += _power(right, POWER)
 

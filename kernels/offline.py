@@ -73,6 +73,24 @@ def main_loop(kernel: Any) -> list[str]:
     return max((loop for loop in loops if any("MMA" in name for name in loop)), key=len, default=[])
 
 
+def refills_too_early(kernel: Any) -> bool:
+    """Whether a loop overwrites shared memory that a product may still be reading.
+
+    On sm_90 Triton lets a product run on into the next step, for which its operands need a buffer per stage. It gives
+    them one fewer if anything else reads them too.
+    """
+    code = kernel.asm["ttgir"]
+    sources = dict(re.findall(r"(%\w+) = ttg.memdesc_\w+ (%\w+)", code))
+    buffers = dict(re.findall(r"(%\w+) = ttg.local_alloc : \(\) -> !ttg.memdesc<(\d+)x", code))
+    for operands in re.findall(r"warp_group_dot_wait (.*) {pendings = [1-9]", code):
+        for name in operands.split(", "):
+            while name in sources:
+                name = sources[name]
+            if name in buffers and int(buffers[name]) < kernel.metadata.num_stages:
+                return True
+    return False
+
+
 def _dump(kernel: Any, option: str) -> str:
     with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
         binary.write(kernel.asm["cubin"])

@@ -12,6 +12,8 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
     if importlib.util.find_spec("triton"):
         interpreter.install()
+# On a GPU the formulas' convolutions would otherwise be the less exact side of a comparison.
+torch.backends.cudnn.allow_tf32 = False
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

@@ -27,11 +27,14 @@ def run(capability, operators, sizes, dtype):
 
 
 def table(capability, *widths):
-    """The shared memory of each row's heaviest variant."""
+    """The needs of each row's heaviest variant."""
     rows = [tune.Row(*row) for row in itertools.product(tune.KERNELS, (torch.float16, torch.float32), widths)]
-    return {
-        str(row): [built.metadata.shared for built in tune.compile_row(row, None, capability, True)] for row in rows
-    }
+    return {str(row): list(map(needs, tune.compile_row(row, None, capability, True))) for row in rows}
+
+
+def needs(kernel):
+    facts = {"name": kernel.name, "shared": kernel.metadata.shared, "races": offline.refills_too_early(kernel)}
+    return facts | {word: word in kernel.asm["ptx"] for word in ("atom.", "mma", "wgmma", "cp.async.cg")}
 
 
 def operators(capability):
@@ -39,11 +42,7 @@ def operators(capability):
     kernels = run(capability, ["weighted, softmax", "channel, unit norm"], Sizes([3000], 5, dim=40), torch.bfloat16)
     for tokens in (5, 200):
         kernels |= run(capability, ["hard pooling"], Sizes([3000], tokens, dim=40), torch.bfloat16)
-    return [
-        {"name": kernel.name, "shared": kernel.metadata.shared}
-        | {word: word in kernel.asm["ptx"] for word in ("atom.", "mma", "wgmma", "cp.async.cg")}
-        for kernel in kernels.values()
-    ]
+    return list(map(needs, kernels.values()))
 
 
 def variants(problems):

@@ -24,10 +24,12 @@ def compiled(*arguments):
 
 
 @pytest.mark.parametrize(("capability", "width"), ROWS)
-def test_the_tile_table_fits_shared_memory(capability, width):
-    for row, needs in compiled("table", capability, width).items():
-        assert needs or "one_tile" in row, row
-        assert max(needs, default=0) <= SHARED_BYTES[capability], row
+def test_the_tile_table_fits_shared_memory_and_never_refills_it_early(capability, width):
+    for row, kernels in compiled("table", capability, width).items():
+        assert kernels or "one_tile" in row, row
+        for kernel in kernels:
+            assert kernel["shared"] <= SHARED_BYTES[capability], row
+            assert not kernel["races"], row
 
 
 @pytest.mark.parametrize("capability", SHARED_BYTES)
@@ -38,6 +40,7 @@ def test_every_kernel_builds_with_tensor_cores_and_wide_loads_and_without_atomic
     for kernel in kernels:
         assert kernel["shared"] <= SHARED_BYTES[capability], kernel
         assert not kernel["atom."], kernel
+        assert not kernel["races"], kernel
         if kernel["name"] in streaming:
             assert kernel["mma"], kernel
             assert kernel["cp.async.cg"], kernel
