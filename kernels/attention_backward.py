@@ -161,7 +161,8 @@ def _backward(
     for start in range(begin, end, STEP):
         x, y = load_tile(streamed.features, other, start, STEP), load_tile(streamed_partner, other, start, STEP)
         other_terms = load_terms(streamed, other, start, HIDDEN, HELD, STEP)
-        products, grad_weights = inner_products(features, x, PRECISION), inner_products(partner, y, PRECISION)
+        products = inner_products(features, x, PRECISION, SWAPPED=HOLDS_KEYS)
+        grad_weights = inner_products(partner, y, PRECISION)
         if HOLDS_KEYS:
             query_terms, key_terms = other_terms, terms
             normalizers = _load_normalizers(upstream, other, start, HELD, STEP)
@@ -169,7 +170,7 @@ def _backward(
         else:
             query_terms, key_terms = terms, other_terms
             value_map = _load_value_map(upstream, other, start, HELD, STEP)
-        scores = score_tile(products, query_terms, key_terms, unit_weights, scale)
+        scores = score_tile(products, query_terms, key_terms, unit_weights, scale, PRECISION)
         if len(value_map) > 0:
             grad_weights = grad_weights * value_map[0] + value_map[1]
         grad_weights -= delta

@@ -73,7 +73,8 @@ def _forward(
     for start in range(begin, end, STEP):
         key_terms = load_terms(keys, key_place, start, HIDDEN, HELD, STEP)
         products = inner_products(q, load_tile(keys.features, key_place, start, STEP), PRECISION)
-        scores = mask_last_tile(score_tile(products, query_terms, key_terms, unit_weights, scale), end - start)
+        scores = score_tile(products, query_terms, key_terms, unit_weights, scale, PRECISION)
+        scores = mask_last_tile(scores, end - start)
         if NESTED:
             # Weights near 1 would round away all that tells the queries apart, so their 1s are added afterwards.
             weights = _expm1(tl.exp2(scores), _FLOAT32_TERMS if q[0].dtype == tl.float32 else 6)

@@ -171,9 +171,8 @@ def _pool(
             weights = tl.trans(narrow(weights, values.pointer.dtype.element_ty))
         else:
             if index is None:
-                scores = assignment_scores(
-                    q, load_tile(points.features, point_place, start, STEP), terms, scale, PRECISION
-                )
+                k = load_tile(points.features, point_place, start, STEP)
+                scores = assignment_scores(q, k, terms, scale, PRECISION, SWAPPED=True)
                 scores -= load_along(lse, point_place, start, HELD, STEP)
                 weights = LIFT * tl.exp2(mask_last_tile(scores, end - start))
             else:

@@ -65,12 +65,17 @@ def _add_inner_products(sums: tl.tensor, rows: tl.tuple, columns: tl.tuple, PREC
 
 
 @triton.jit
-def inner_products(rows: tl.tuple, columns: tl.tuple, PRECISION: tl.constexpr) -> tl.tensor:
-    """`rows @ columns^T`."""
+def inner_products(
+    rows: tl.tuple, columns: tl.tuple, PRECISION: tl.constexpr, SWAPPED: tl.constexpr = False
+) -> tl.tensor:
+    """`rows @ columns^T`. With SWAPPED it is rounded as `columns @ rows^T` would be."""
     if PRECISION == "tf32x3":
         a_high, a_low, a_factor = _halves(rows)
         b_high, b_low, b_factor = _halves(columns)
-        sums = _add_inner_products(_add_inner_products(None, a_low, b_high, "tf32"), a_high, b_low, "tf32")
+        if SWAPPED:
+            sums = _add_inner_products(_add_inner_products(None, a_high, b_low, "tf32"), a_low, b_high, "tf32")
+        else:
+            sums = _add_inner_products(_add_inner_products(None, a_low, b_high, "tf32"), a_high, b_low, "tf32")
         return _add_inner_products(sums, a_high, b_high, "tf32") * a_factor[:, None] * b_factor[None, :]
     else:
         return _add_inner_products(None, rows, columns, PRECISION)

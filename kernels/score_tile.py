@@ -71,15 +71,23 @@ def load_weights(pointer: tl.tensor, HIDDEN: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def score_tile(products: tl.tensor, queries: Terms, keys: Terms, weights: tl.tuple, scale: tl.tensor) -> tl.tensor:
-    """From the products q.k, either way round."""
+def score_tile(
+    products: tl.tensor, queries: Terms, keys: Terms, weights: tl.tuple, scale: tl.tensor, PRECISION: tl.constexpr
+) -> tl.tensor:
+    """From the products q.k, either way round.
+
+    Every kernel must round a huge score alike, or its weight comes out far from what the forward pass had. Left to the
+    compiler, the multiplication fuses with the subtraction that follows. Only 16 bits and TF32 can afford that.
+    """
     gain = tl.full((1, 1), LOG2E, tl.float32) * scale
     if len(queries.gain) > 0:
         gain = gain * queries.gain[0]
     if len(keys.gain) > 0:
         gain = gain * keys.gain[0]
-    if len(keys.bias) > 0:  # spelled out, so that every kernel rounds a huge bias alike
+    if len(keys.bias) > 0:
         scores = tl.fma(products, tl.broadcast_to(gain, products.shape), tl.broadcast_to(keys.bias[0], products.shape))
+    elif PRECISION == "tf32x3" and len(weights) == 0:
+        scores = tl.fma(products, tl.broadcast_to(gain, products.shape), 0.0)
     else:
         scores = products * gain
     for unit in tl.static_range(len(weights)):
@@ -89,10 +97,16 @@ def score_tile(products: tl.tensor, queries: Terms, keys: Terms, weights: tl.tup
 
 @triton.jit
 def assignment_scores(
-    rows: tl.tuple, columns: tl.tuple, tokens: Terms, scale: tl.tensor, PRECISION: tl.constexpr
+    rows: tl.tuple,
+    columns: tl.tuple,
+    tokens: Terms,
+    scale: tl.tensor,
+    PRECISION: tl.constexpr,
+    SWAPPED: tl.constexpr = False,
 ) -> tl.tensor:
-    """The scores of points and supertokens, either way round. Only the tokens have a term, their bias."""
-    return score_tile(inner_products(rows, columns, PRECISION), Terms((), (), ()), tokens, (), scale)
+    """The scores of points and supertokens, or SWAPPED the other way round. Only the tokens have a term, their bias."""
+    products = inner_products(rows, columns, PRECISION, SWAPPED)
+    return score_tile(products, Terms((), (), ()), tokens, (), scale, PRECISION)
 
 
 @triton.jit

@@ -13,11 +13,13 @@ from pointattn.scores import EXPM1_TERMS, LOG2E, Attended, ScoreGradients, Score
 def attend(scores: Scores, v: Tensor, nested: bool) -> Attended:
     out, out_rest, lse, lse_rest = attended = Attended.empty(scores, v)
     if _suits_flash(scores, v, nested):
+        # Given a scale, its two passes round the scores differently, and large ones get wrong gradients.
         by_head, natural_lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-            *_heads_first(scores.q, scores.k, v), scale=scores.scale
+            *_heads_first(scores.q * scores.scale, scores.k, v), scale=1.0
         )
-        torch.mul(natural_lse.mT, LOG2E, out=lse)
-        return Attended(by_head.transpose(1, 2).contiguous(), out_rest, lse, lse_rest.zero_())
+        exact_lse = natural_lse.mT.double() * LOG2E
+        lse_rest.copy_(exact_lse - lse.copy_(exact_lse))
+        return Attended(by_head.transpose(1, 2).contiguous(), out_rest, lse, lse_rest)
     work = Workspace(v)
     for query_pieces, key_pieces in tiles.score_tiles(scores, v):
         for queries in query_pieces:
@@ -57,11 +59,12 @@ def attend_backward(
 ) -> tuple[Tensor, ScoreGradients]:
     out, _, lse, lse_rest = attended
     if grad_lse is None and _suits_flash(scores, v, nested):
+        natural_lse = ((lse.double() + lse_rest) / LOG2E).to(lse.dtype).mT
         by_head = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            *_heads_first(grad_out, scores.q, scores.k, v, out), lse.mT / LOG2E, 0.0, False, scale=scores.scale
+            *_heads_first(grad_out, scores.q * scores.scale, scores.k, v, out), natural_lse, 0.0, False, scale=1.0
         )
         grad_q, grad_k, grad_v = (gradient.transpose(1, 2).contiguous() for gradient in by_head)
-        return grad_v, ScoreGradients(grad_q, grad_k, None, None, None, None, None)
+        return grad_v, ScoreGradients(grad_q.mul_(scores.scale), grad_k, None, None, None, None, None)
 
     work, dtype = Workspace(v), sum_dtype(v)
     grad_k, grad_v = scores.k.new_empty(scores.k.shape), v.new_empty(v.shape)

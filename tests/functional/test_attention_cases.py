@@ -186,6 +186,21 @@ def test_float32_range(backend, operator, values, upstream):
             assert largest(results[name][cloud] - exact[name][cloud]) <= 1e-5 * largest(exact[name][cloud]), name
 
 
+@pytest.mark.parametrize("operator", ["point", "point with biases", "soft pooling", "offset"])
+@pytest.mark.parametrize("size", [300, 1e5])
+def test_huge_float32_scores_get_the_same_weights_in_every_pass(backend, operator, size):
+    if backend == "triton" and DEVICE.type == "cpu":
+        pytest.skip("NumPy rounds a product by its shape, which tensor cores do not")
+    problem = OPERATORS[operator](Sizes(points=128, queries=128, clouds=1, heads=1, dim=32))
+    scaled = {name: size * x for name, x in problem.inputs.items() if name in ("q", "k", "tokens")}
+    problem = problem.with_inputs(**scaled).to(torch.float32)
+    results = problem.run()
+    with use_backend("reference"):
+        expected = problem.run()
+    for name in results.keys() & {"out", "pooled", "spread", "dv", "dz"}:
+        torch.testing.assert_close(results[name], expected[name], msg=name)
+
+
 @pytest.mark.parametrize("unit_norm", [False, True])
 def test_float16_channel_sums_do_not_overflow(backend, unit_norm):
     ones = torch.ones(1, 70_000, 1, 8, dtype=torch.float16, device=DEVICE)
