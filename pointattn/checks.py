@@ -90,17 +90,9 @@ def are_plain(*layers: nn.Module) -> bool:
     return all(
         type(layer) in _PLAIN_LAYERS
         and not (layer._forward_hooks or layer._forward_pre_hooks or "forward" in layer.__dict__)
+        and not (layer._backward_hooks or layer._backward_pre_hooks)
         for layer in layers
     )
-
-
-def weight_of(layer: nn.Linear, in_features: int) -> Tensor:
-    """The matrix that a layer without a bias applies, even if it is pruned or has an adapter."""
-    if are_plain(layer):
-        return layer.weight
-    like = next(layer.parameters())
-    with torch.autocast(like.device.type, enabled=False):
-        return layer(torch.eye(in_features, dtype=like.dtype, device=like.device)).mT
 
 
 def _fits(shape: Shape, actual: torch.Size) -> bool:

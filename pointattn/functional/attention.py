@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pointattn.backend import current_backend
 from pointattn.functional.arguments import read_attention, read_tokens, unbatched
-from pointattn.functional.handles import held, in_full_precision, unchanged, versions_of
+from pointattn.functional.handles import WatchedScores, held, in_full_precision
 from pointattn.ops.attention import attend
 from pointattn.packing import Packing
 from pointattn.position import Position
@@ -21,10 +21,9 @@ from pointattn.scores import LOG2E, Scores
 class AttentionMap:
     """The map of a weighted cross-attention. It carries gradients, and holds no tokens x points tensor."""
 
-    _scores: Scores
+    _scores: WatchedScores
     _lse: Tensor | None  # None on the reference backend
     _backend: str
-    _versions: list[int] | None
 
     def dense(self) -> Tensor:
         """The map as a matrix, for a plot: (batch, heads, tokens, points).
@@ -32,7 +31,7 @@ class AttentionMap:
         For packed points it is (heads, tokens, total), with each cloud's map in its own columns; if the tokens are
         packed too, also in its own rows.
         """
-        scores = unchanged(self._scores, self._versions)
+        scores = self._scores.checked()
         maps = in_full_precision(functools.partial(by_map, lambda weights: weights), scores)
         if scores.query_bounds is not None:
             heads = zip(*(weights[0] for weights in maps), strict=True)
@@ -95,7 +94,7 @@ def weighted_cross_attention(
     scores, v = read_attention(q, k, v, scale, position, None, keep, packing, query_packing)
     scores, backend = scores._replace(q=held(scores.q)), current_backend()
     out, lse = run_attention(scores, v, backend)
-    return out, AttentionMap(scores, lse, backend, versions_of(scores))
+    return out, AttentionMap(WatchedScores(scores), lse, backend)
 
 
 def reconstruct_tokens(wca_map: AttentionMap, tokens: Tensor, *, normalize: str = "softmax") -> Tensor:
@@ -114,7 +113,7 @@ def reconstruct_tokens(wca_map: AttentionMap, tokens: Tensor, *, normalize: str 
         raise TypeError(f"wca_map must be the second result of weighted_cross_attention; got {type(wca_map).__name__}")
     if normalize not in ("softmax", "sum"):
         raise ValueError(f"normalize must be 'softmax' or 'sum'; got {normalize!r}")
-    scores = unchanged(wca_map._scores, wca_map._versions)
+    scores = wca_map._scores.checked()
     tokens = read_tokens(tokens, scores.q, scores.query_bounds)
     if wca_map._lse is None:
         formula = functools.partial(reference.reconstruct_tokens, normalize=normalize)

@@ -12,7 +12,7 @@ from pointattn.checks import autocast_features, check_shape
 from pointattn.functional import arguments
 from pointattn.functional.arguments import batched, unbatched
 from pointattn.functional.attention import run_attention
-from pointattn.functional.handles import held, in_full_precision, unchanged, versions_of
+from pointattn.functional.handles import WatchedScores, held, in_full_precision
 from pointattn.ops import supertokens as ops
 from pointattn.packing import Packing
 from pointattn.reference import supertokens as reference
@@ -25,18 +25,17 @@ from pointattn.scores import Scores
 class Assignment:
     """How points belong to supertokens. It carries gradients, and holds no tokens x points tensor."""
 
-    _scores: Scores  # the points are its queries, and the tokens its keys
+    _scores: WatchedScores  # the points are its queries, and the tokens its keys
     _index: Tensor | None  # None if soft
     _mass: Tensor
     _lse: Tensor | None  # None on the reference backend
     _backend: str
-    _versions: list[int] | None
 
     def index(self) -> Tensor:
         """Each point's likeliest supertoken, the lowest of equals: (batch, points, heads), or (total, heads)."""
         if self._index is not None:
-            return unbatched(self._index.clone(), self._scores.query_bounds)
-        scores = unchanged(self._scores, self._versions)
+            return unbatched(self._index.clone(), self._scores.unchecked.query_bounds)
+        scores = self._scores.checked()
         with torch.no_grad():
             return _pool(scores, scores.q[..., :1], True, 0.0, self._backend)[1].index()
 
@@ -46,7 +45,7 @@ class Assignment:
 
     def dense(self) -> Tensor:
         """The weights as a matrix, for a plot: (batch, heads, points, tokens), or packed (heads, total, tokens)."""
-        scores = unchanged(self._scores, self._versions)
+        scores = self._scores.checked()
         weights = in_full_precision(lambda wide: _by_assignment(lambda weights: weights, wide, self._index), scores)
         return unbatched(torch.cat(weights, dim=2), scores.query_bounds)
 
@@ -108,7 +107,7 @@ def supertoken_unpool(assignment: Assignment, tokens: Tensor) -> Tensor:
     """
     if not isinstance(assignment, Assignment):
         raise TypeError(f"assignment must be the second result of supertoken_pool; got {type(assignment).__name__}")
-    scores, index = unchanged(assignment._scores, assignment._versions), assignment._index
+    scores, index = assignment._scores.checked(), assignment._index
     tokens = arguments.read_tokens(tokens, scores.k, None)
     if index is None:
         return run_attention(scores, tokens, assignment._backend)[0]
@@ -142,12 +141,12 @@ def _pool(scores: Scores, v: Tensor, hard: bool, eps: float, backend: str) -> tu
         raise ValueError(f"eps must be 0 or more; got {eps}")
     if backend != "reference":
         pooled, mass, lse, index = ops.pool(v, bool(hard), float(eps), backend, *scores)
-        return pooled, Assignment(scores, index if hard else None, mass, lse, backend, versions_of(scores))
+        return pooled, Assignment(WatchedScores(scores), index if hard else None, mass, lse, backend)
     index = join(by_map(lambda soft: soft.argmax(dim=-1).mT, scores), scores.query_bounds) if hard else None
     formula = functools.partial(reference.supertoken_pool, hard=hard, eps=eps)
     pooled = join(_by_assignment(formula, scores, index, (v, scores.query_bounds)), scores.key_bounds)
     mass = join(_by_assignment(reference.token_mass, scores, index), scores.key_bounds)
-    return pooled, Assignment(scores, index, mass, None, backend, versions_of(scores))
+    return pooled, Assignment(WatchedScores(scores), index, mass, None, backend)
 
 
 def _by_assignment(

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from pointattn.backend import current_backend
-from pointattn.checks import check_clouds, check_float, check_queries, weight_of
+from pointattn.checks import are_plain, check_clouds, check_float, check_queries
 from pointattn.ops.channel import gram
 from pointattn.packing import Packing
 from pointattn.position import MAX_HIDDEN_UNITS, Position
@@ -45,7 +45,7 @@ class PositionBias(nn.Module):
             packing: of the points.
             query_packing: of packed queries, if it differs from `packing`.
         """
-        weight = weight_of(self.embed, 3)
+        weight = _matrix_of(self.embed, 3)
         weight = weight.to(sum_dtype(weight))
         clouds = check_clouds("xyz", xyz, packing, 3)
         check_float("xyz", xyz, weight.device)
@@ -64,7 +64,7 @@ class PositionBias(nn.Module):
         assert mean is not None and variance is not None  # noqa: PT018
         gain = self.norm.weight * (variance.to(weight.dtype) + self.norm.eps).rsqrt()
         query = torch.addcmul(self.norm.bias.to(weight.dtype), queries - mean, gain)
-        return Position(query, keys * gain, weight_of(self.score, len(weight)).squeeze(0).to(weight.dtype))
+        return Position(query, keys * gain, _matrix_of(self.score, len(weight)).squeeze(0).to(weight.dtype))
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # `half()` leaves the statistics in float32: the variance of a few hundred metres is past float16's range.
@@ -85,6 +85,16 @@ class PositionBias(nn.Module):
         others = (pairs - 1).clamp(min=1) if isinstance(pairs, Tensor) else max(pairs - 1, 1)
         norm.running_mean += momentum * (mean - norm.running_mean)
         norm.running_var += momentum * (variance * (pairs / others) - norm.running_var)
+
+
+def _matrix_of(layer: nn.Linear, in_features: int) -> Tensor:
+    """The matrix that a layer applies, even if it is pruned or has an adapter. A constant term would cancel."""
+    if are_plain(layer):
+        return layer.weight
+    like = next(layer.parameters(), layer.weight)
+    with torch.autocast(like.device.type, enabled=False):
+        images = layer(torch.eye(in_features + 1, in_features, dtype=like.dtype, device=like.device))
+    return (images[:-1] - images[-1]).mT
 
 
 def _centred(sides: list[tuple[Tensor, Packing | None]], dtype: torch.dtype) -> list[Tensor]:

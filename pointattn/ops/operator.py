@@ -62,8 +62,8 @@ class Operator:
             return self.registered(*arguments)
         if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):  # torch would drop it silently
             raise NotImplementedError("pointattn has forward-mode derivatives only under use_backend('reference')")
-        if torch._C._are_functorch_transforms_active():
-            return self.transformable(*arguments)
+        if is_transformed():
+            return self.registered(*arguments) if _is_functionalized() else self.transformable(*arguments)
         if _is_intercepted(arguments[0]):
             return self.registered(*arguments)
         if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):  # type: ignore[attr-defined]
@@ -98,7 +98,18 @@ class Operator:
 
 def may_need_gradient(tensor: Tensor) -> bool:
     """Under `torch.vmap` a tensor hides that it does."""
-    return torch.is_grad_enabled() and (tensor.requires_grad or torch._C._are_functorch_transforms_active())
+    return torch.is_grad_enabled() and (tensor.requires_grad or is_transformed())
+
+
+def is_transformed() -> bool:
+    """Whether this call runs inside a transform of `torch.func`."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def _is_functionalized() -> bool:
+    """That transform, unlike the others, refuses an `autograd.Function`."""
+    kinds = [level.key() for level in torch._C._functorch.get_interpreter_stack()]
+    return torch._C._functorch.TransformType.Functionalize in kinds
 
 
 def _has_tangent(argument: Any) -> bool:

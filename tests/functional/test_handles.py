@@ -1,5 +1,8 @@
 """Maps and assignments keep the weights of the call that made them."""
 
+import copy
+import pickle
+
 import pytest
 import torch
 
@@ -15,12 +18,16 @@ KINDS = {
 every_kind = pytest.mark.parametrize(("gather", "spread"), KINDS.values(), ids=KINDS)
 
 
+def vmapped(function):
+    return lambda *inputs: torch.vmap(function)(*(x[None] for x in inputs))
+
+
 def tokens_and_points():
     return (torch.randn(2, rows, 2, 8, device=DEVICE) for rows in (5, 30))
 
 
 @every_kind
-@pytest.mark.parametrize("mode", [torch.inference_mode(), torch.compile(fullgraph=True, backend="aot_eager")])
+@pytest.mark.parametrize("mode", [torch.inference_mode(), torch.compile(fullgraph=True, backend="aot_eager"), vmapped])
 def test_tokens_whose_changes_are_not_counted_may_change(gather, spread, mode):
     def update(z, k):
         z = z.clone()
@@ -43,6 +50,13 @@ def test_arguments_changed_in_place_are_refused(gather, spread, name, changed):
     for use in (lambda: spread(handle, out), handle.dense):
         with pytest.raises(RuntimeError, match="changed in place"):
             use()
+
+
+@every_kind
+@pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda handle: pickle.loads(pickle.dumps(handle))])
+def test_a_copy_works(gather, spread, duplicate):
+    out, handle = gather(*(x.mul_(1).mul_(1) for x in tokens_and_points()))
+    assert torch.equal(spread(duplicate(handle), out), spread(handle, out))
 
 
 def test_the_index_is_the_callers_to_change():

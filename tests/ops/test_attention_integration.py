@@ -138,6 +138,13 @@ def test_per_sample_gradients_through_torch_func(backend, operator):
 
 
 @every_operator
+def test_functionalize(operator):
+    problem = OPERATORS[operator](TINY).to(torch.float32)
+    results = torch.func.functionalize(problem.function)(**problem.inputs)
+    torch.testing.assert_close(results, problem.function(**problem.inputs))
+
+
+@every_operator
 def test_second_derivatives_through_torch_func_raise(operator):
     problem = OPERATORS[operator](TINY).to(torch.float32)
     gradient = torch.func.grad(

@@ -1,7 +1,7 @@
 """Blocks that work on neighbourhoods: graph convolution, 3DGTN's local aggregation, and upsampling."""
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -79,22 +79,28 @@ class EdgeConvolution(nn.Module):
         return self.norm.rectified(pooled.to(projected.dtype))
 
     def _pool_edges(self, source: Tensor, neighbors: Tensor, target: Tensor, dtype: torch.dtype) -> Tensor:
-        layers: list[Any] = list(self.deeper)
+        layers, is_plain = [_with_present_weights(layer) for layer in self.deeper], are_plain(*self.deeper)
 
         def pool(source: Tensor, neighbors: Tensor, target: Tensor) -> Tensor:
             # In place only on tensors that are no views, whose gradients would be copied.
             edges = (F.group(source, neighbors) + target.unsqueeze(-2)).to(dtype).relu_().flatten(0, -2)
             for layer in layers[:-1]:
-                edges = layer(edges).relu_()
+                edges = nn.functional.relu(layer(edges), inplace=is_plain)
             return layers[-1](edges).unflatten(0, neighbors.shape).max(dim=-2).values
 
         # Repeating a neighbour leaves a maximum as it is, so empty slots need no mask.
         neighbors = torch.where(neighbors < 0, neighbors[..., :1], neighbors)
-        if not are_plain(*layers):  # an adapter's dropout, for one, would not repeat in backward
-            return pool(source, neighbors, target)
-        # By the time of backward, functional_call has swapped the layers' weights back.
-        layers = [functools.partial(nn.functional.linear, weight=layer.weight, bias=layer.bias) for layer in layers]
-        return in_chunks(pool, source, neighbors, target, elements=_CPU_CHUNK if source.is_cpu else _GPU_CHUNK)
+        elements = _CPU_CHUNK if source.is_cpu else _GPU_CHUNK
+        return in_chunks(pool, source, neighbors, target, elements=elements, may_draw=not is_plain)
+
+
+def _with_present_weights(layer: Any) -> Callable[[Tensor], Tensor]:
+    """By the time of backward, `functional_call` has swapped a layer's weights back."""
+    if are_plain(layer):
+        return functools.partial(nn.functional.linear, weight=layer.weight, bias=layer.bias)
+    if torch.compiler.is_compiling():
+        return layer
+    return functools.partial(torch.func.functional_call, layer, dict(layer.named_parameters()))
 
 
 class LocalFeatureAggregation(nn.Module):

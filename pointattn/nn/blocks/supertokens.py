@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from pointattn import functional as F
-from pointattn.checks import check_clouds, check_shape, weight_of
+from pointattn.checks import are_plain, check_clouds, check_shape
 from pointattn.nn.blocks.layers import PointBatchNorm, check_positive
 from pointattn.packing import Packing
 
@@ -31,11 +31,14 @@ class SupertokenOptimization(nn.Module):
     def forward(self, x: Tensor, packing: Packing | None = None) -> tuple[Tensor, F.Assignment]:
         """From (batch, points, dim) or packed (total, dim), supertokens (batch, tokens, dim) and the assignment."""
         check_clouds("x", x, packing, self.dim)
-        points = self.norm(x).unsqueeze(-2)
-        # q (T Wk)^T = (q Wk^T) T^T and A^T (T Wv) = (A^T T) Wv, so no projection runs over the points.
-        queries = self.query(self.supertokens) @ weight_of(self.key, self.dim)
-        pooled, assignment = F.supertoken_pool(queries.unsqueeze(-2), points, points, hard=self.hard, packing=packing)
-        update = self.value(pooled.squeeze(-2))
+        keys = values = self.norm(x).unsqueeze(-2)
+        queries, folds = self.query(self.supertokens), are_plain(self.key, self.value)
+        if folds:  # q (T Wk)^T = (q Wk^T) T^T and A^T (T Wv) = (A^T T) Wv, so no projection runs over the points
+            queries = queries @ self.key.weight
+        else:
+            keys, values = self.key(keys), self.value(values)
+        pooled, assignment = F.supertoken_pool(queries.unsqueeze(-2), keys, values, hard=self.hard, packing=packing)
+        update = self.value(pooled.squeeze(-2)) if folds else pooled.squeeze(-2)
         return self.supertokens.to(update.dtype) + update, assignment
 
 
