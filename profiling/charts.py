@@ -13,6 +13,7 @@ from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from pointattn.files import atomic_path
+from pointattn.lettering import literal_text
 from pointattn.profiling.results import (
     FAILED,
     MET,
@@ -34,8 +35,6 @@ _COLOURS = {OURS: _BLUE, "eager": _GREY, "compile": "#e69f00", "sdpa": "#009e73"
 _VARIANTS = [("-", "o"), ("--", "s"), (":", "^"), ("-.", "D")]
 _MODES = {FORWARD: "forward", STEP: "forward + backward"}
 _STYLE: dict[Any, Any] = {
-    "text.parse_math": False,  # file names and hardware are shown as they are
-    "text.usetex": False,
     "font.size": 10,
     "axes.titlesize": 11,
     "axes.titlelocation": "left",
@@ -51,7 +50,7 @@ _STYLE: dict[Any, Any] = {
 def draw(results: Results, folder: Path) -> list[Path]:
     """A chart for each group of targets, or else an overview and one for each sweep over N. Returns their paths."""
     paths = []
-    with matplotlib.rc_context(_STYLE):
+    with matplotlib.rc_context(_STYLE | literal_text()):
         for name, figure in _figures(results):
             lines = results.provenance, f"Coordinates: {results.cloud}. {results.date}"
             figure.supxlabel("\n".join(textwrap.fill(line, 160) for line in lines), fontsize=8, color=_GREY)

@@ -13,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
 from pointattn.files import atomic_path
+from pointattn.lettering import literal_text
 
 MAX_PIXELS = 1200
 MAX_ANNOTATED_CLASSES = 16
@@ -86,8 +87,7 @@ def _highest_labels(xyz: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, tu
 
 @contextmanager
 def _chart(target: Path, width: float, height: float) -> Iterator[Figure]:
-    # Class and file names are text, even between dollar signs.
-    with matplotlib.rc_context({"text.parse_math": False}), atomic_path(target) as path:
+    with matplotlib.rc_context(literal_text()), atomic_path(target) as path:
         figure = Figure(figsize=(width, height), dpi=130, layout="constrained")
         yield figure
         figure.savefig(path, format="png")
