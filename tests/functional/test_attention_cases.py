@@ -157,8 +157,17 @@ MIXES = {
 every_mix = pytest.mark.parametrize("name", MIXES)
 
 
+@pytest.mark.parametrize("function", [F.point_attention, F.channel_attention, F.offset_attention, F.supertoken_pool])
+def test_one_tensor_three_times_with_an_expanded_gradient(backend, function):
+    def summed(x):
+        result = function(x, x, x, scale=0.25)
+        return {"sum": (result[0] if isinstance(result, tuple) else result).sum(dim=(1, 3))}
+
+    assert_parity(parity.Problem(summed, {"x": torch.randn(2, 19, 2, 16)}))
+
+
 @every_mix
-def test_one_tensor_three_times_with_an_expanded_gradient(backend, name):
+def test_one_tensor_three_times_equals_three_copies(backend, name):
     x = randn(2, 19, 2, 16).requires_grad_()
     out, from_copies = MIXES[name](x, x, x, scale=0.25), MIXES[name](x.clone(), x.clone(), x.clone(), scale=0.25)
     torch.testing.assert_close(out, from_copies)
@@ -166,10 +175,11 @@ def test_one_tensor_three_times_with_an_expanded_gradient(backend, name):
     torch.testing.assert_close(torch.autograd.grad(out.sum(), x), expected)
 
 
-@every_mix
-def test_float32_is_not_run_as_tf32(backend, name):
+def test_float32_is_not_run_as_tf32(backend):
     q, v = torch.zeros(1, 40, 1, 16, device=DEVICE), torch.full((1, 40, 1, 16), 1 + 2**-12, device=DEVICE)
-    torch.testing.assert_close(MIXES[name](q, randn(1, 40, 1, 16), v), v, atol=1e-6, rtol=0)
+    k = randn(1, 40, 1, 16)
+    for out in (F.supertoken_pool(q, k, v, eps=0)[0], *(mix(q, k, v) for mix in MIXES.values())):
+        torch.testing.assert_close(out, v, atol=1e-6, rtol=0)
 
 
 @every_operator
@@ -241,11 +251,14 @@ def test_unused_keys_of_a_pack_get_zero_gradients(backend):
 
 @every_mix
 def test_offsets_beyond_32_bits(backend, name):
-    far = far_apart_rows(2049, 16)[None, ::64, None].copy_(randn(1, 33, 1, 16))  # a few rows that span as much
+    far = far_apart_rows(2049, 16)[None, :, None].copy_(randn(1, 2049, 1, 16))
+    if name == "offset":  # quadratic, so take a few rows that span as much
+        far = far[:, ::64]
 
     def step(x):
-        out = MIXES[name](x.requires_grad_(), x, x)
-        return out, torch.autograd.grad(out, x, x.detach())
+        x.requires_grad_()
+        out = MIXES[name](x if name in ("channel", "offset") else x[:, :5], x, x)
+        return out, torch.autograd.grad(out, x, x.detach()[:, : out.shape[1]])
 
     torch.testing.assert_close(step(far.contiguous()), step(far))
 
