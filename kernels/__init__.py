@@ -1,1 +1,1 @@
-"""Triton kernels and their launchers. They know tensors and cloud boundaries, and nothing of modules."""
+"""The kernels: Triton in `gpu`, and Numba in `cpu`. They know tensors and cloud boundaries, and nothing of modules."""

@@ -1,15 +1,15 @@
 """Which implementation runs: the user's choice, and what `auto` makes of this machine."""
 
 import functools
-import importlib
 import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from types import ModuleType
 
 import torch
 from torch import Tensor
+
+from pointattn.interfaces import Backend
 
 BACKENDS = ("auto", "triton", "torch", "reference")
 MAX_KERNEL_WIDTH = 256
@@ -45,7 +45,7 @@ def use_backend(backend: str) -> Iterator[None]:
 def triton_obstacle(device: torch.device) -> str | None:
     """Why the Triton kernels cannot run on a device, or None if they can."""
     try:
-        from pointattn.kernels import device as kernel_device
+        from pointattn.kernels.gpu import device as kernel_device
     except ImportError as error:
         return f"Triton cannot be imported ({error})"
     return kernel_device.obstacle(device)
@@ -72,18 +72,29 @@ def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype, widt
     return "torch", obstacle
 
 
-def implementation(family: str, backend: str, tensor: Tensor, width: int = 0) -> ModuleType:
-    """`pointattn.kernels.<family>` or `pointattn.fallback.<family>`, which define the same functions.
+def implementation(backend: str, tensor: Tensor, width: int = 0) -> Backend:
+    """The functions that run for such a tensor. `width` is that of a head which the kernels must hold whole.
 
-    Call it inside a registered op: it may warn, which torch.compile cannot trace. `width` is that of a head
-    which the kernels must hold whole.
+    Call it inside a registered op: it may warn, which torch.compile cannot trace.
     """
-    return _load(resolve_backend(backend, tensor.device, tensor.dtype, width)[0], family)
+    return _LOADERS[resolve_backend(backend, tensor.device, tensor.dtype, width)[0]]()
 
 
 @functools.cache
-def _load(backend: str, family: str) -> ModuleType:
-    return importlib.import_module(f"pointattn.{'kernels' if backend == 'triton' else 'fallback'}.{family}")
+def _load_triton() -> Backend:
+    from pointattn.kernels.gpu import attention, channel, grouping, sampling, search, supertokens
+
+    return Backend(attention, supertokens, channel, sampling, search, grouping)
+
+
+@functools.cache
+def _load_fallback() -> Backend:
+    from pointattn.fallback import attention, channel, grouping, sampling, search, supertokens
+
+    return Backend(attention, supertokens, channel, sampling, search, grouping)
+
+
+_LOADERS = {"triton": _load_triton, "torch": _load_fallback}
 
 
 @functools.cache

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from pointattn.packing import Packing
+from pointattn.torch_internals import has_hooks
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _PLAIN_LAYERS = (nn.Linear, nn.Conv1d, nn.BatchNorm1d, nn.ReLU)
@@ -88,10 +89,7 @@ def autocast_features(**features: Tensor) -> list[Tensor]:
 def are_plain(*layers: nn.Module) -> bool:
     """Whether their weights say all that the layers do: nothing replaces, wraps or hooks them."""
     return all(
-        type(layer) in _PLAIN_LAYERS
-        and not (layer._forward_hooks or layer._forward_pre_hooks or "forward" in layer.__dict__)
-        and not (layer._backward_hooks or layer._backward_pre_hooks)
-        for layer in layers
+        type(layer) in _PLAIN_LAYERS and not has_hooks(layer) and "forward" not in layer.__dict__ for layer in layers
     )
 
 

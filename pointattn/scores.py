@@ -1,4 +1,4 @@
-"""The one form in which scores travel from the public functions to every backend."""
+"""The one form in which scores travel from the public functions to every backend, and the results that come back."""
 
 import math
 from typing import NamedTuple
@@ -7,14 +7,13 @@ import torch
 from torch import Tensor
 
 LOG2E = math.log2(math.e)
-EXPM1_TERMS = 10  # of Taylor's series, for float32's accuracy from 0 to 1
 
 
 class Scores(NamedTuple):
     """`scale * query_gain_i * key_gain_j * q_i.k_j + key_bias_j + sum_m weight_m relu(u_im - t_jm)`, unevaluated.
 
     Every tensor has a batch axis. On a packed side it has size 1, and that side's bounds tell the clouds apart.
-    All but q and k are in `sum_dtype`.
+    All but q and k are in `sum_dtype`. The ops' schemas and the order of their gradients follow from these fields.
     """
 
     q: Tensor  # (batch, queries, heads, dim)
@@ -29,18 +28,54 @@ class Scores(NamedTuple):
     key_bounds: Tensor | None = None  # (clouds + 1,)
     scale: float = 1.0
 
+    def row_terms(self) -> dict[str, Tensor]:
+        """The tensors that have a row for each query or key, by name. A backend gives a gradient for each."""
+        return {name: term for name in _ROW_TERMS if (term := getattr(self, name)) is not None}
 
-class ScoreGradients(NamedTuple):
-    """What a backend's backward pass gives for `Scores`. A field is None where the scores lack that term."""
+    def empty_gradients(self) -> "Scores":
+        """For a backend to fill with the gradient of each row term, under that term's name.
 
-    q: Tensor
-    k: Tensor
-    query_gain: Tensor | None
-    key_gain: Tensor | None
-    key_bias: Tensor | None
-    # The scores' gradient, summed over the pairs where u > t. Those of u, t and the weight all follow from these.
-    query_steps: Tensor | None  # like u
-    key_steps: Tensor | None  # like t
+        For u and t it gives the sums of the scores' gradient over the pairs where u > t. The gradients of u, t and
+        the weight all follow from those.
+        """
+        return Scores(**{name: term.new_empty(term.shape) for name, term in self.row_terms().items()})  # type: ignore[arg-type]
+
+
+SCORE_TENSORS = tuple(name for name, kind in Scores.__annotations__.items() if kind is not float)
+_ROW_TERMS = tuple(name for name in SCORE_TENSORS if name not in ("weight", "query_bounds", "key_bounds"))
+
+
+class Attended(NamedTuple):
+    """The results of the attention engine. A query without a key has 0 in all."""
+
+    out: Tensor  # (batch, queries, heads, width of v)
+    # What rounding to 16 bits took from `out`, or no rows where that is not kept. The backward pass reads the output.
+    # Its rounding shifts all score gradients of a query alike, which adds up in the gradients of the position bias.
+    out_residual: Tensor
+    lse: Tensor  # (batch, queries, heads): each query's log-sum-exp, in base 2
+    lse_residual: Tensor  # what rounding took from that
+
+    @classmethod
+    def empty(cls, scores: Scores, v: Tensor) -> "Attended":
+        q, out = scores.q, empty_output(scores.q, v)
+        batch, rows, heads, width = out.shape
+        is_kept = scores.weight is not None and v.dtype.itemsize == 2
+        residual = v.new_empty((batch, rows if is_kept else 0, heads, width))
+        return cls(out, residual, empty_statistic(q), empty_statistic(q))
+
+
+class Pooled(NamedTuple):
+    """The results of pooling, where the points are the queries of `Scores` and the tokens its keys."""
+
+    values: Tensor  # (batch, tokens, heads, width of v)
+    mass: Tensor  # (batch, tokens, heads): each token's summed weight
+    lse: Tensor  # (batch, points, heads): each point's log-sum-exp in base 2, if the backend's backward pass needs it
+    choice: Tensor  # (batch, points, heads): each point's token if the pooling is hard, and otherwise no rows
+
+    @classmethod
+    def empty(cls, scores: Scores, v: Tensor, hard: bool) -> "Pooled":
+        choice = empty_statistic(scores.q, torch.int64, rows=None if hard else 0)
+        return cls(empty_output(scores.k, v), empty_statistic(scores.k), empty_statistic(scores.q), choice)
 
 
 def sum_dtype(tensor: Tensor) -> torch.dtype:
@@ -52,48 +87,13 @@ def count_clouds(tensor: Tensor, bounds: Tensor | None) -> int:
     return tensor.shape[0] if bounds is None else bounds.shape[0] - 1
 
 
-def empty_statistic(features: Tensor, dtype: torch.dtype | None = None) -> Tensor:
+def empty_statistic(features: Tensor, dtype: torch.dtype | None = None, rows: int | None = None) -> Tensor:
     """One number for each row and head, (batch, rows, heads), with each head's rows adjacent in memory."""
-    batch, rows, heads, _ = features.shape
+    batch, all_rows, heads, _ = features.shape
+    rows = all_rows if rows is None else rows
     return features.new_empty_strided((batch, rows, heads), (heads * rows, 1, rows), dtype=dtype or sum_dtype(features))
 
 
 def empty_output(rows_like: Tensor, width_like: Tensor) -> Tensor:
-    return width_like.new_empty((*rows_like.shape[:3], width_like.shape[3]))
-
-
-def empty_pooling(scores: Scores, v: Tensor, hard: bool) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """For the pooled values, the tokens' mass, and the points' log-sum-exp and token (without rows if soft)."""
-    index = empty_statistic(scores.q if hard else scores.q[:, :0], torch.int64)
-    return empty_output(scores.k, v), empty_statistic(scores.k), empty_statistic(scores.q), index
-
-
-def moments_shape(a: Tensor, power: int, bounds: Tensor | None) -> tuple[int, ...]:
-    """That of `ops.channel.channel_gram`'s result."""
-    heads, dim = a.shape[2:]
-    return count_clouds(a, bounds), heads, dim + 2 * (power > 0), dim
-
-
-def empty_out_rest(scores: Scores, v: Tensor) -> Tensor:
-    """For what rounding to 16 bits takes from the output; without rows where that is not kept.
-
-    The backward pass reads the output. Its rounding shifts all score gradients of a query alike, which cancels in
-    the features' gradients but adds up in those of the position bias.
-    """
-    is_kept = scores.weight is not None and v.dtype.itemsize == 2
-    batch, rows, heads, _ = scores.q.shape
-    return v.new_empty((batch, rows if is_kept else 0, heads, v.shape[3]))
-
-
-class Attended(NamedTuple):
-    """The results of the attention engine. A query without a key has 0 in all."""
-
-    out: Tensor
-    out_rest: Tensor  # see `empty_out_rest`
-    lse: Tensor  # each query's log-sum-exp, in base 2
-    lse_rest: Tensor  # what rounding took from that
-
-    @classmethod
-    def empty(cls, scores: Scores, v: Tensor) -> "Attended":
-        q = scores.q
-        return cls(empty_output(q, v), empty_out_rest(scores, v), empty_statistic(q), empty_statistic(q))
+    batch, rows, heads, _ = rows_like.shape
+    return width_like.new_empty((batch, rows, heads, width_like.shape[3]))

@@ -1,4 +1,4 @@
-"""Finds the rows of `pointattn.kernels.tiles.TABLE`, and prints them in that table's form.
+"""Finds the rows of `pointattn.kernels.gpu.tiles.TABLE`, and prints them in that table's form.
 
 python -m pointattn.profiling.tune                   time the candidates on this GPU
 python -m pointattn.profiling.tune --capability 90   no GPU: step down from the table while that saves instructions
@@ -18,8 +18,9 @@ import triton
 import typer
 from torch import Tensor
 
-from pointattn.kernels import attention, channel, device, offline, supertokens, tiles
-from pointattn.kernels.tiles import WIDTHS, Tiles
+from pointattn.kernels.gpu import device, offline, tiles
+from pointattn.kernels.gpu.tiles import WIDTHS, Tiles
+from pointattn.ops import attention, channel, supertokens
 from pointattn.position import MAX_HIDDEN_UNITS
 from pointattn.scores import Scores
 
@@ -90,22 +91,26 @@ def _run_workload(row: Row, on: str, heaviest: bool) -> None:
 
     q, k, v = features(), features(), features()
     if row.kernel in ("gram", "mix"):
-        moments = channel.gram(q, k, 2, None)
-        channel.mix([(x, moments[:, :, :-2], moments[:, :, -1], y) for x, y in ((q, k), (k, q))], None)
+        gradient = channel.channel_gram(q, k, 2, None, "triton")
+        channel.channel_gram_backward(gradient, q, k, 2, None, "triton")
         return
     if not row.kernel.startswith("pool"):
         hidden = MAX_HIDDEN_UNITS if heaviest else 3
-        position = terms(points, hidden), terms(points, hidden), torch.rand(hidden, device=on)
+        u, t, weight = terms(points, hidden), terms(points, hidden), torch.rand(hidden, device=on)
+        scores = Scores(q, k, u=u, t=t, weight=weight, scale=row.width**-0.5)
         # The weighted cross-attention, and as the heaviest use of the engine the reconstruction from its map.
-        scores = Scores(q, k, terms(points), None, terms(points, 2)) if heaviest else Scores(q, k, None, terms(points))
-        scores = Scores(*scores[:5], *position, scale=row.width**-0.5)
-        attention.attend_backward(scores, v, False, attention.attend(scores, v, False), features(), None)
+        if heaviest:
+            scores = scores._replace(query_gain=terms(points), key_bias=terms(points, 2))
+        else:
+            scores = scores._replace(key_gain=terms(points))
+        attended = attention.attention(v, False, "triton", *scores)
+        attention.attention_backward(features(), None, v, False, "triton", *attended, *scores)
         if not (heaviest and row.kernel == "forward"):
             return
     count = tiles.tiles_for(row.kernel, v, row.width).held if row.kernel.endswith("one_tile") else 256
     scores = Scores(q, features(count), key_bias=terms(count, 2), scale=row.width**-0.5)
-    pooled, mass, lse, _ = supertokens.pool(scores, v, False, 1e-6)
-    supertokens.pool_backward(scores, v, 1e-6, pooled, mass, lse, None, features(count), None)
+    pooled = supertokens.supertoken_pool(v, False, 1e-6, "triton", *scores)
+    supertokens.supertoken_pool_backward(features(count), None, v, False, 1e-6, "triton", *pooled, *scores)
 
 
 def compile_row(row: Row, choice: Tiles | None, capability: int, heaviest: bool = False) -> list[Any]:

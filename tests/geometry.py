@@ -24,10 +24,10 @@ PATHS = {
     "torch-accelerator": {"torch.Tensor.is_cpu": False},
     "triton": {},
     "triton-indexed": {
-        "pointattn.kernels.search._KNN_SCAN_POINTS": 0,
-        "pointattn.kernels.search._BALL_SCAN_POINTS": 0,
-        "pointattn.kernels.sampling._WARPS": {},
-        "pointattn.kernels.sampling._CELL_BLOCK": 64,
+        "pointattn.kernels.gpu.search._KNN_SCAN_POINTS": 0,
+        "pointattn.kernels.gpu.search._BALL_SCAN_POINTS": 0,
+        "pointattn.kernels.gpu.sampling._WARPS": {},
+        "pointattn.kernels.gpu.sampling._CELL_BLOCK": 64,
     },
 }
 FAST_PATHS = [name for name in PATHS if name != "reference"]

@@ -56,7 +56,7 @@ except RuntimeError as error:
 
 @pytest.mark.parametrize(("capability", "cause"), [(75, "sm_80 or newer"), (90, "Failed to find C compiler")])
 def test_what_keeps_triton_from_starting_is_named(monkeypatch, capability, cause):
-    device = pytest.importorskip("pointattn.kernels.device")
+    device = pytest.importorskip("pointattn.kernels.gpu.device")
 
     def launch(*_):
         raise RuntimeError("Failed to find C compiler")

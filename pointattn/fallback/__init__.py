@@ -1,1 +1,1 @@
-"""The `torch` backend: the functions of `pointattn.kernels` in PyTorch, on any device, in memory linear in N."""
+"""The `torch` backend: the functions of `pointattn.kernels.gpu` in PyTorch, on any device, in memory linear in N."""

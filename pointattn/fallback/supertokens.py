@@ -7,11 +7,11 @@ from torch import Tensor
 
 from pointattn.fallback import tiles
 from pointattn.fallback.tiles import Rows, Workspace
-from pointattn.scores import LOG2E, Scores, empty_output, empty_pooling, sum_dtype
+from pointattn.scores import LOG2E, Pooled, Scores, sum_dtype
 
 
-def pool(scores: Scores, v: Tensor, hard: bool, eps: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    pooled, mass, lse, index = empty_pooling(scores, v, hard)
+def pool(scores: Scores, v: Tensor, hard: bool, eps: float, pooled: Pooled) -> None:
+    out, mass, lse, index = pooled
     work = Workspace(v)
     for point_pieces, tokens in _groups(scores, v):
         k = tokens.load(scores.k).contiguous()
@@ -31,29 +31,21 @@ def pool(scores: Scores, v: Tensor, hard: bool, eps: float) -> tuple[Tensor, Ten
                 weights *= total.reciprocal_()
                 sums += weights.mT @ points.load(v)
                 group_mass += weights.sum(2)
-        tokens.by_head(pooled).copy_(sums * _inverse_divisor(group_mass, hard, eps)[..., None])
+        tokens.by_head(out).copy_(sums * _inverse_divisor(group_mass, hard, eps)[..., None])
         tokens.by_head(mass).copy_(group_mass)
-    return pooled, mass, lse, index
 
 
 def pool_backward(
-    scores: Scores,
-    v: Tensor,
-    eps: float,
-    pooled: Tensor,
-    mass: Tensor,
-    lse: Tensor,
-    index: Tensor | None,
-    grad_pooled: Tensor,
-    grad_mass: Tensor | None,
-) -> list[Tensor]:
-    grads = [x.new_empty(x.shape) for x in (v, scores.q, scores.k, scores.key_bias) if x is not None]
+    scores: Scores, v: Tensor, hard: bool, eps: float, pooled: Pooled,
+    grad_pooled: Tensor, grad_mass: Tensor | None, grad_v: Tensor, grads: Scores,
+) -> None:  # fmt: skip
+    out, mass, lse, index = pooled
     work = Workspace(v)
     for point_pieces, tokens in _groups(scores, v):
         k = tokens.load(scores.k).contiguous()
-        inverse = _inverse_divisor(tokens.by_head(mass), index is not None, eps)
+        inverse = _inverse_divisor(tokens.by_head(mass), hard, eps)
         grad_sums = (tokens.load(grad_pooled) * inverse[..., None]).contiguous()
-        grad_total = -(grad_sums * tokens.load(pooled)).sum(-1)
+        grad_total = -(grad_sums * tokens.load(out)).sum(-1)
         if grad_mass is not None:
             grad_total += tokens.by_head(grad_mass)
         k_sums, bias_sums = torch.zeros_like(k), torch.zeros_like(grad_total)
@@ -61,37 +53,31 @@ def pool_backward(
             q = tiles.load_queries(scores, points)
             weights = tiles.score_tile(scores, q, k, points, tokens, work)
             weights.sub_(points.by_head(lse)[..., None]).exp2_()
-            grad_v = weights @ grad_sums if index is None else _pick(grad_sums, points.by_head(index))
-            points.by_head(grads[0]).copy_(grad_v)
+            points.by_head(grad_v).copy_(_pick(grad_sums, points.by_head(index)) if hard else weights @ grad_sums)
             grad_scores = work.product("grad_scores", points.load(v), grad_sums.mT).add_(grad_total[:, :, None])
             grad_scores *= weights
             grad_scores.addcmul_(weights, grad_scores.sum(-1, keepdim=True), value=-1)
-            points.by_head(grads[1]).copy_((grad_scores @ k).mul_(scores.scale))
+            points.by_head(grads.q).copy_((grad_scores @ k).mul_(scores.scale))
             k_sums += grad_scores.mT @ q
-            if scores.key_bias is not None:
+            if grads.key_bias is not None:
                 bias_sums += grad_scores.sum(2)
-        tokens.by_head(grads[2]).copy_(k_sums.div_(LOG2E))
-        if scores.key_bias is not None:
-            tokens.by_head(grads[3]).copy_(bias_sums)
-    return grads
+        tokens.by_head(grads.k).copy_(k_sums.div_(LOG2E))
+        if grads.key_bias is not None:
+            tokens.by_head(grads.key_bias).copy_(bias_sums)
 
 
-def gather(scores: Scores, tokens: Tensor, index: Tensor) -> Tensor:
-    out = empty_output(scores.q, tokens)
+def gather(scores: Scores, tokens: Tensor, choice: Tensor, out: Tensor) -> None:
     for point_pieces, token_rows in _groups(scores, tokens):
         for points in point_pieces:
-            points.by_head(out).copy_(_pick(token_rows.by_head(tokens), points.by_head(index)))
-    return out
+            points.by_head(out).copy_(_pick(token_rows.by_head(tokens), points.by_head(choice)))
 
 
-def scatter(scores: Scores, values: Tensor, index: Tensor) -> Tensor:
-    out = empty_output(scores.k, values)
+def scatter(scores: Scores, values: Tensor, choice: Tensor, out: Tensor) -> None:
     for point_pieces, tokens in _groups(scores, values):
         sums = out.new_zeros(tokens.by_head(out).shape, dtype=sum_dtype(out))
         for points in point_pieces:
-            _add_by_index(sums, points.by_head(index)[..., None], points.load(values))
+            _add_by_index(sums, points.by_head(choice)[..., None], points.load(values))
         tokens.by_head(out).copy_(sums)
-    return out
 
 
 def _groups(scores: Scores, v: Tensor) -> Iterator[tuple[list[Rows], Rows]]:

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from pointattn.scores import LOG2E, Scores, count_clouds, sum_dtype
 
-# Elements in one tile: what stays in a CPU's cache, and what hides a GPU's launches.
-_CPU_TILE, _GPU_TILE, _SMALLEST_TILE = 1 << 20, 1 << 24, 1 << 19
+# Elements in one tile. The largest hides a GPU's launches.
+_LARGEST_TILE, _SMALLEST_TILE = 1 << 24, 1 << 19
 
 
 class Rows(NamedTuple):
@@ -77,8 +77,7 @@ def equal_clouds(*sides: tuple[Tensor, Tensor | None]) -> Iterator[tuple[Rows, .
 
 def tile_elements(*inputs: Tensor) -> int:
     """The size of a tile, kept in proportion to the inputs."""
-    most = _CPU_TILE if inputs[0].device.type == "cpu" else _GPU_TILE
-    return min(most, max(_SMALLEST_TILE, sum(tensor.nbytes for tensor in inputs) // 16))
+    return min(_LARGEST_TILE, max(_SMALLEST_TILE, sum(tensor.nbytes for tensor in inputs) // 16))
 
 
 def score_tiles(scores: Scores, v: Tensor, all_keys: bool = False) -> Iterator[tuple[list[Rows], list[Rows]]]:

@@ -85,10 +85,19 @@ def read_attention(
             raise ValueError(f"position.weight must have 1 to {MAX_HIDDEN_UNITS} hidden units; got {hidden}")
         u = batched(read_term("position.query", position.query, k, (*q.shape[:-2], hidden)), query_packing)
         t = batched(read_term("position.key", position.key, k, (*points, hidden)), packing)
-    bounds = bounds_of(query_packing, q), bounds_of(packing, k)
-    features = batched(q, query_packing), batched(k, packing)
-    scale = read_scale(scale, q.shape[-1])
-    return Scores(*features, None, keep, key_bias, u, t, weight, *bounds, scale), batched(v, packing)
+    scores = Scores(
+        q=batched(q, query_packing),
+        k=batched(k, packing),
+        key_gain=keep,
+        key_bias=key_bias,
+        u=u,
+        t=t,
+        weight=weight,
+        query_bounds=bounds_of(query_packing, q),
+        key_bounds=bounds_of(packing, k),
+        scale=read_scale(scale, q.shape[-1]),
+    )
+    return scores, batched(v, packing)
 
 
 def read_tokens(tokens: Tensor, rows_like: Tensor, bounds: Tensor | None) -> Tensor:

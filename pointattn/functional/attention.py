@@ -134,7 +134,15 @@ def run_attention(scores: Scores, v: Tensor, backend: str) -> tuple[Tensor, Tens
 
 def _transposed(scores: Scores, lse: Tensor) -> Scores:
     """The logarithm of the map, with the points as queries."""
-    q, k, _, keep, _, u, t, weight, query_bounds, key_bounds, scale = scores
-    if u is not None and t is not None:
-        u, t = -t, -u
-    return Scores(k, q, keep, None, lse * (-1 / LOG2E), u, t, weight, key_bounds, query_bounds, scale)
+    return Scores(
+        q=scores.k,
+        k=scores.q,
+        query_gain=scores.key_gain,
+        key_bias=lse * (-1 / LOG2E),
+        u=None if scores.t is None else -scores.t,
+        t=None if scores.u is None else -scores.u,
+        weight=scores.weight,
+        query_bounds=scores.key_bounds,
+        key_bounds=scores.query_bounds,
+        scale=scores.scale,
+    )

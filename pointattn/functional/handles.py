@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pointattn.ops.operator import is_transformed
 from pointattn.scores import Scores, sum_dtype
+from pointattn.torch_internals import count_changes, is_transformed
 
 
 class WatchedScores:
@@ -33,7 +33,7 @@ def _versions_of(scores: Scores) -> list[int] | None:
     """How often each tensor has been changed in place, where PyTorch counts that."""
     if torch.compiler.is_compiling():
         return None
-    return [term._version for term in scores[:8] if term is not None and not term.is_inference()]
+    return [count_changes(term) for term in scores if isinstance(term, Tensor) and not term.is_inference()]
 
 
 def held(tokens: Tensor) -> Tensor:

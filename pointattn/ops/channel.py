@@ -9,8 +9,9 @@ from typing import Any
 from torch import Tensor
 
 from pointattn.backend import implementation
+from pointattn.interfaces import Mix
 from pointattn.ops.operator import Operator
-from pointattn.scores import moments_shape, sum_dtype
+from pointattn.scores import count_clouds, sum_dtype
 
 
 def channel_gram(a: Tensor, b: Tensor | None, power: int, bounds: Tensor | None, backend: str) -> Tensor:
@@ -18,11 +19,14 @@ def channel_gram(a: Tensor, b: Tensor | None, power: int, bounds: Tensor | None,
 
     With a `power` of 1 or 2, two more rows follow: the sums of `a ** power` and of `b ** power` over the points.
     """
-    return implementation("channel", backend, a).gram(a, a if b is None else b, power, bounds)
+    moments = _empty_moments(a, b, power, bounds)
+    implementation(backend, a).channel.gram(a, a if b is None else b, power, bounds, moments)
+    return moments
 
 
-def _fake_gram(a: Tensor, b: Tensor | None, power: int, bounds: Tensor | None, backend: str) -> Tensor:
-    return a.new_empty(moments_shape(a, power, bounds), dtype=sum_dtype(a))
+def _empty_moments(a: Tensor, b: Tensor | None, power: int, bounds: Tensor | None, *_: object) -> Tensor:
+    heads, dim = a.shape[2:]
+    return a.new_empty((count_clouds(a, bounds), heads, dim + 2 * (power > 0), dim), dtype=sum_dtype(a))
 
 
 def channel_gram_backward(
@@ -32,13 +36,14 @@ def channel_gram_backward(
     product, shifts = grad[:, :, :dim], (power * grad[:, :, dim:]).unbind(2) if power else (None, None)
     if b is None:
         shift = shifts[0] + shifts[1] if power else None  # type: ignore[operator]
-        products = [(a, product + product.mT, shift, a if power == 2 else None)]
+        products = [Mix(a, product + product.mT, shift, a if power == 2 else None, a.new_empty(a.shape))]
     else:
         products = [
-            (b, product.mT, shifts[0], a if power == 2 else None),
-            (a, product, shifts[1], b if power == 2 else None),
+            Mix(b, product.mT, shifts[0], a if power == 2 else None, a.new_empty(a.shape)),
+            Mix(a, product, shifts[1], b if power == 2 else None, b.new_empty(b.shape)),
         ]
-    return implementation("channel", backend, a).mix(products, bounds)
+    implementation(backend, a).channel.mix(products, bounds)
+    return [job.out for job in products]
 
 
 def _save_gram(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -54,7 +59,9 @@ def _gram_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 def channel_mix(x: Tensor, matrix: Tensor, shift: Tensor | None, bounds: Tensor | None, backend: str) -> Tensor:
     """`x @ matrix + shift`, with matrix (clouds, heads, dim, dim) and shift (clouds, heads, dim)."""
-    return implementation("channel", backend, x).mix([(x, matrix, shift, None)], bounds)[0]
+    out = x.new_empty(x.shape)
+    implementation(backend, x).channel.mix([Mix(x, matrix, shift, None, out)], bounds)
+    return out
 
 
 def _save_mix(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -88,7 +95,7 @@ matmul = Operator(
     lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
     _matmul_backward,
 )
-gram = Operator(channel_gram, _fake_gram, _save_gram, _gram_backward)
+gram = Operator(channel_gram, _empty_moments, _save_gram, _gram_backward)
 gram_backward = Operator(
     channel_gram_backward, lambda grad, a, b, *_: [x.new_empty(x.shape) for x in (a, b) if x is not None]
 )

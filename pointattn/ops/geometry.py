@@ -18,9 +18,7 @@ def farthest_point_sample(
     index = _empty_samples(xyz, bounds, sample_bounds, host_bounds, host_sample_bounds, count)
     if index.numel():
         (xyz,) = _narrowed((xyz, bounds))
-        implementation("sampling", backend, xyz).farthest_point_sample(
-            xyz, bounds, longest, start, index, sample_bounds
-        )
+        implementation(backend, xyz).sampling.farthest_point_sample(xyz, bounds, longest, start, index, sample_bounds)
     return index
 
 
@@ -32,7 +30,7 @@ def knn(
     if not (xyz.numel() and queries.numel()):
         return index.fill_(-1), distance.fill_(torch.inf)
     xyz, queries = _narrowed((xyz, bounds), (queries, query_bounds))
-    implementation("search", backend, xyz).knn(xyz, queries, bounds, query_bounds, index, distance)
+    implementation(backend, xyz).search.knn(xyz, queries, bounds, query_bounds, index, distance)
     return index, distance
 
 
@@ -46,7 +44,7 @@ def ball_query(
     if not (xyz.numel() and queries.numel()):
         return index.fill_(-1)
     xyz, queries = _narrowed((xyz, bounds), (queries, query_bounds))
-    implementation("search", backend, xyz).ball_query(xyz, queries, bounds, query_bounds, radius, index)
+    implementation(backend, xyz).search.ball_query(xyz, queries, bounds, query_bounds, radius, index)
     return index
 
 

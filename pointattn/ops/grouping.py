@@ -15,7 +15,7 @@ def neighbor_max(features: Tensor, index: Tensor, keep_winners: bool, backend: s
     out, winners = _empty_maxima(features, index, keep_winners)
     if not (features.numel() and index.numel()):
         return out.zero_(), winners.zero_()
-    implementation("grouping", backend, features).neighbor_max(features, index, out, winners if keep_winners else None)
+    implementation(backend, features).grouping.neighbor_max(features, index, out, winners if keep_winners else None)
     return out, winners
 
 
@@ -24,7 +24,7 @@ def neighbor_sum(features: Tensor, index: Tensor, weight: Tensor, backend: str) 
     out = _empty_groups(features, index)
     if not (features.numel() and index.numel()):
         return out.zero_()
-    implementation("grouping", backend, features).neighbor_sum(features, index, weight, out)
+    implementation(backend, features).grouping.neighbor_sum(features, index, weight, out)
     return out
 
 
@@ -35,7 +35,7 @@ def neighbor_spread(
     out = _empty_features(grad, index, winners, weight, points)
     if not (grad.numel() and out.numel()):
         return out.zero_()
-    implementation("grouping", backend, grad).neighbor_spread(grad, index, winners, weight, out)
+    implementation(backend, grad).grouping.neighbor_spread(grad, index, winners, weight, out)
     return out
 
 

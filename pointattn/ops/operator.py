@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
-from torch.utils._pytree import tree_map
+
+from pointattn import torch_internals as internals
 
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
@@ -60,19 +60,19 @@ class Operator:
     def __call__(self, *arguments: Any) -> Any:
         if torch.compiler.is_compiling():
             return self.registered(*arguments)
-        if forward_ad._current_level >= 0 and any(map(_has_tangent, arguments)):  # torch would drop it silently
+        if internals.has_tangent(*arguments):  # torch would drop it silently
             raise NotImplementedError("pointattn has forward-mode derivatives only under use_backend('reference')")
-        if is_transformed():
-            return self.registered(*arguments) if _is_functionalized() else self.transformable(*arguments)
+        if internals.is_transformed():  # functionalization, unlike the other transforms, refuses an autograd.Function
+            return self.registered(*arguments) if internals.is_functionalized() else self.transformable(*arguments)
         if _is_intercepted(arguments[0]):
             return self.registered(*arguments)
-        if torch.is_grad_enabled() and torch._C._any_requires_grad(*arguments):  # type: ignore[attr-defined]
+        if torch.is_grad_enabled() and internals.any_requires_grad(*arguments):
             return self.differentiable(*arguments)
         return self._run(*arguments)
 
     def _run(self, *arguments: Any) -> Any:
         # The public function has already cast for autocast; sums in float32 must stay in float32.
-        with torch._C._DisableAutocast():
+        with internals.without_autocast():
             return self.run(*arguments)
 
     def _run_registered(self, *arguments: Any) -> Any:
@@ -93,33 +93,15 @@ class Operator:
             self(*(x if axis is None else x.select(axis, item) for x, axis in zip(arguments, axes, strict=True)))
             for item in range(info.batch_size)
         ]
-        return tree_map(lambda *results: torch.stack(results), *calls), 0
+        return internals.tree_map(lambda *results: torch.stack(results), *calls), 0
 
 
 def may_need_gradient(tensor: Tensor) -> bool:
     """Under `torch.vmap` a tensor hides that it does."""
-    return torch.is_grad_enabled() and (tensor.requires_grad or is_transformed())
-
-
-def is_transformed() -> bool:
-    """Whether this call runs inside a transform of `torch.func`."""
-    return torch._C._are_functorch_transforms_active()
-
-
-def _is_functionalized() -> bool:
-    """That transform, unlike the others, refuses an `autograd.Function`."""
-    kinds = [level.key() for level in torch._C._functorch.get_interpreter_stack()]
-    return torch._C._functorch.TransformType.Functionalize in kinds
-
-
-def _has_tangent(argument: Any) -> bool:
-    return isinstance(argument, Tensor) and forward_ad.unpack_dual(argument).tangent is not None
+    return torch.is_grad_enabled() and (tensor.requires_grad or internals.is_transformed())
 
 
 def _is_intercepted(tensor: Tensor) -> bool:
     return (
-        type(tensor) not in _PLAIN_TENSORS
-        or tensor.is_meta
-        or torch._C._len_torch_dispatch_stack() > 0
-        or torch.jit.is_tracing()
+        type(tensor) not in _PLAIN_TENSORS or tensor.is_meta or internals.has_dispatch_mode() or torch.jit.is_tracing()
     )

@@ -5,112 +5,101 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pointattn.ops.attention import SCORES_SCHEMA, engine_for
+from pointattn.ops import scored
 from pointattn.ops.operator import Operator
-from pointattn.scores import Scores, empty_output, empty_pooling, sum_dtype
+from pointattn.scores import Pooled, Scores, empty_output, sum_dtype
+
+_SCORES = scored.schema_of(Scores)
 
 
 def supertoken_pool(v: Tensor, hard: bool, eps: float, backend: str, *terms: Any) -> tuple[Tensor, ...]:
-    """Returns the pooled values, each token's mass, each point's log-sum-exp in base 2, and its token if hard."""
+    """Returns the fields of `Pooled`."""
     scores = Scores(*terms)
-    return engine_for("supertokens", backend, v, scores).pool(scores, v, hard, eps)
-
-
-def _fake_pool(v: Tensor, hard: bool, eps: float, backend: str, *terms: Any) -> tuple[Tensor, ...]:
-    return empty_pooling(Scores(*terms), v, hard)
+    pooled = Pooled.empty(scores, v, hard)
+    scored.backend_for(backend, v, scores).supertokens.pool(scores, v, hard, eps, pooled)
+    return tuple(pooled)
 
 
 def supertoken_pool_backward(
-    grad_pooled: Tensor,
-    grad_mass: Tensor | None,
-    pooled: Tensor,
-    mass: Tensor,
-    lse: Tensor,
-    index: Tensor | None,
-    v: Tensor,
-    eps: float,
-    backend: str,
-    *terms: Any,
+    grad_pooled: Tensor, grad_mass: Tensor | None, v: Tensor, hard: bool, eps: float, backend: str, *others: Any
 ) -> list[Tensor]:
     """The gradients of v, the points, the tokens and, if they have one, their bias."""
-    scores = Scores(*terms)
-    engine = engine_for("supertokens", backend, v, scores)
-    return engine.pool_backward(scores, v, eps, pooled, mass, lse, index, grad_pooled, grad_mass)
-
-
-def _fake_pool_backward(*arguments: Any) -> list[Tensor]:
-    v, scores = arguments[6], Scores(*arguments[9:])
-    return [tensor.new_empty(tensor.shape) for tensor in (v, scores.q, scores.k, scores.key_bias) if tensor is not None]
+    pooled, scores = scored.split_scores(others)
+    grad_v, grads = v.new_empty(v.shape), scores.empty_gradients()
+    scored.backend_for(backend, v, scores).supertokens.pool_backward(
+        scores, v, hard, eps, Pooled(*pooled), grad_pooled, grad_mass, grad_v, grads
+    )
+    return [grad_v, *grads.row_terms().values()]
 
 
 def _save_pool(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None:
-    v, ctx.hard, ctx.eps, ctx.backend, *tensors, ctx.scale = inputs
-    ctx.save_for_backward(*output, v, *tensors)
-    ctx.mark_non_differentiable(*output[2:])
+    (v, *ctx.options), scores = scored.split_scores(inputs)
+    pooled = Pooled(*output)
+    scored.save_with_scores(ctx, scores, v, *pooled)
+    ctx.mark_non_differentiable(pooled.lse, pooled.choice)
     ctx.set_materialize_grads(False)
 
 
-def _pool_backward(ctx: Any, grad_pooled: Tensor | None, grad_mass: Tensor | None, *_: Any) -> tuple[Any, ...]:
-    pooled, mass, lse, index, v, *tensors = ctx.saved_tensors
-    if grad_pooled is None:
-        grad_pooled = torch.zeros_like(pooled)
-    saved = pooled, mass, lse, index if ctx.hard else None, v
-    grad_v, *gradients = pool_backward(grad_pooled, grad_mass, *saved, ctx.eps, ctx.backend, *tensors, ctx.scale)
-    return grad_v, None, None, None, *_as_score_gradients(*gradients)
+def _pool_backward(ctx: Any, *grad_outputs: Any) -> tuple[Any, ...]:
+    (v, *pooled), scores = scored.load_with_scores(ctx)
+    upstream = Pooled(*grad_outputs)
+    grad_pooled = torch.zeros_like(Pooled(*pooled).values) if upstream.values is None else upstream.values
+    grad_v, *others = pool_backward(grad_pooled, upstream.mass, v, *ctx.options, *pooled, *scores)
+    return grad_v, None, None, None, *scored.in_field_order(scored.by_name(scores, others))
 
 
-def _as_score_gradients(points: Tensor, tokens: Tensor, bias: Tensor | None = None) -> tuple[Tensor | None, ...]:
-    return points, tokens, None, None, bias, None, None, None, None, None, None
-
-
-def hard_unpool(tokens: Tensor, lse: Tensor, index: Tensor, backend: str, *terms: Any) -> Tensor:
+def hard_unpool(tokens: Tensor, lse: Tensor, choice: Tensor, backend: str, *terms: Any) -> Tensor:
     """Each point's token. The gradient passes straight through to the scores."""
     scores = Scores(*terms)
-    return engine_for("supertokens", backend, tokens, scores).gather(scores, tokens, index)
+    out = empty_output(scores.q, tokens)
+    scored.backend_for(backend, tokens, scores).supertokens.gather(scores, tokens, choice, out)
+    return out
 
 
-def token_sums(values: Tensor, index: Tensor, backend: str, *terms: Any) -> Tensor:
+def token_sums(values: Tensor, choice: Tensor, backend: str, *terms: Any) -> Tensor:
     """The sum of the values of each token's points."""
     scores = Scores(*terms)
-    return engine_for("supertokens", backend, values, scores).scatter(scores, values, index)
+    out = empty_output(scores.k, values)
+    scored.backend_for(backend, values, scores).supertokens.scatter(scores, values, choice, out)
+    return out
 
 
 def _save_unpool(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    tokens, lse, index, ctx.backend, *tensors, ctx.scale = inputs
-    ctx.save_for_backward(tokens, lse, index, *tensors)
+    (*tensors, ctx.backend), scores = scored.split_scores(inputs)
+    scored.save_with_scores(ctx, scores, *tensors)
 
 
 def _unpool_backward(ctx: Any, grad_out: Tensor) -> tuple[Any, ...]:
-    tokens, lse, index, *tensors = ctx.saved_tensors
-    terms = ctx.backend, *tensors, ctx.scale
+    (tokens, lse, choice), scores = scored.load_with_scores(ctx)
     # The assignment's gradient is grad_out . token, as in a pooling of grad_out that divides by nothing.
-    no_mass = tokens.new_zeros(tokens.shape[:3], dtype=sum_dtype(tokens))
-    _, *gradients = pool_backward(tokens, None, torch.zeros_like(tokens), no_mass, lse, index, grad_out, 0.0, *terms)
-    return scatter(grad_out, index, *terms), None, None, None, *_as_score_gradients(*gradients)
+    nothing = Pooled(torch.zeros_like(tokens), tokens.new_zeros(tokens.shape[:3], dtype=sum_dtype(tokens)), lse, choice)
+    _, *others = pool_backward(tokens, None, grad_out, True, 0.0, ctx.backend, *nothing, *scores)
+    gradients = scored.in_field_order(scored.by_name(scores, others))
+    return scatter(grad_out, choice, ctx.backend, *scores), None, None, None, *gradients
 
 
 pool = Operator(
     supertoken_pool,
-    _fake_pool,
+    lambda v, hard, eps, backend, *terms: tuple(Pooled.empty(Scores(*terms), v, hard)),
     _save_pool,
     _pool_backward,
-    schema=f"(Tensor v, bool hard, float eps, str backend, {SCORES_SCHEMA}) -> (Tensor, Tensor, Tensor, Tensor)",
+    schema=f"(Tensor v, bool hard, float eps, str backend, {_SCORES}) -> {scored.results_of(Pooled)}",
 )
 pool_backward = Operator(
     supertoken_pool_backward,
-    _fake_pool_backward,
-    schema="(Tensor grad_pooled, Tensor? grad_mass, Tensor pooled, Tensor mass, Tensor lse, Tensor? index, Tensor v, "
-    f"float eps, str backend, {SCORES_SCHEMA}) -> Tensor[]",
+    lambda grad_pooled, grad_mass, v, *others: scored.empty_gradients(v, scored.split_scores(others)[1]),
+    schema="(Tensor grad_pooled, Tensor? grad_mass, Tensor v, bool hard, float eps, str backend, "
+    f"{scored.schema_of(Pooled)}, {_SCORES}) -> Tensor[]",
 )
 gather = Operator(
     hard_unpool,
-    lambda tokens, lse, index, backend, q, *_: empty_output(q, tokens),
+    lambda tokens, lse, choice, backend, *terms: empty_output(Scores(*terms).q, tokens),
     _save_unpool,
     _unpool_backward,
-    schema=f"(Tensor tokens, Tensor lse, Tensor index, str backend, {SCORES_SCHEMA}) -> Tensor",
+    schema=f"(Tensor tokens, Tensor lse, Tensor choice, str backend, {_SCORES}) -> Tensor",
 )
 scatter = Operator(
     token_sums,
-    lambda values, index, backend, q, k, *_: empty_output(k, values),
-    schema=f"(Tensor values, Tensor index, str backend, {SCORES_SCHEMA}) -> Tensor",
+    lambda values, choice, backend, *terms: empty_output(Scores(*terms).k, values),
+    schema=f"(Tensor values, Tensor choice, str backend, {_SCORES}) -> Tensor",
 )

@@ -43,7 +43,7 @@ def test_large_clouds(backend, points):
 def test_cells_of_several_blocks(monkeypatch):
     xyz = lattice(2, 300, side=4)
     with on_path("triton-indexed"):
-        monkeypatch.setattr("pointattn.kernels.sampling._CELLS", 4)
+        monkeypatch.setattr("pointattn.kernels.gpu.sampling._CELLS", 4)
         assert_matches_reference(lambda: F.farthest_point_sample(xyz, 6))
 
 

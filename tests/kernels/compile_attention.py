@@ -9,7 +9,7 @@ import torch
 import triton
 
 from pointattn import use_backend
-from pointattn.kernels import offline, relaunch
+from pointattn.kernels.gpu import offline, relaunch
 from pointattn.profiling import tune
 from tests.parity import OPERATORS, Sizes
 from tests.support import DTYPES

@@ -10,7 +10,7 @@ from torch.utils._pytree import tree_leaves
 from pointattn import Position, use_backend
 from pointattn import functional as F
 
-device = pytest.importorskip("pointattn.kernels.device")
+device = pytest.importorskip("pointattn.kernels.gpu.device")
 
 
 class PeakBytes(TorchDispatchMode):

@@ -16,7 +16,7 @@ from tests.support import DEVICE, run_python
 
 pytest.importorskip("triton")
 
-from pointattn.kernels import device, grouping, offline, search, spatial
+from pointattn.kernels.gpu import device, grouping, offline, search, spatial
 
 interpreted = pytest.mark.skipif(not device.INTERPRETED, reason="a GPU runs these tiles in every test")
 

@@ -17,7 +17,7 @@ kernels_only = pytest.mark.parametrize("backend", ["triton"], indirect=True)
 def three_splits(monkeypatch):
     """Every launch that may split does, as for a large cloud on a large card. Some splits are left empty."""
     for module in ("plan", "channel"):
-        monkeypatch.setattr(f"pointattn.kernels.{module}.count_splits", lambda *_: 3)
+        monkeypatch.setattr(f"pointattn.kernels.gpu.{module}.count_splits", lambda *_: 3)
 
 
 @kernels_only

@@ -10,6 +10,7 @@ from pointattn.checks import check_clouds, check_shape
 from pointattn.nn.attention import WeightedCrossAttention
 from pointattn.nn.blocks.layers import LinearNormReLU, at_least_float32, check_positive, cloud_mean, take_points
 from pointattn.packing import Packing
+from pointattn.torch_internals import assert_on_device
 
 NORMALIZATIONS = ("softmax", "sum")
 # Noise of a fixed size drowns the scores. Training then sees an even sample, and evaluation the extremes.
@@ -116,7 +117,7 @@ class TokenReconstruction(nn.Module):
 def _check_count(count: int, x: Tensor, packing: Packing | None) -> None:
     rule = "count must be from 1 to the size of the smallest cloud"
     if packing is not None and torch.compiler.is_compiling():  # the lengths are not known until it runs
-        torch._assert_async((packing.bounds_on(x.device).diff() >= count).all(), rule)
+        assert_on_device((packing.bounds_on(x.device).diff() >= count).all(), rule)
         return
     fewest = x.shape[1] if packing is None else int(packing.lengths.min())
     if not 0 < count <= fewest:

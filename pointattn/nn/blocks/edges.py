@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from pointattn.ops.operator import is_transformed
+from pointattn.torch_internals import is_transformed
 
 
 def in_chunks(

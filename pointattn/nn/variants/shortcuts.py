@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from pointattn.backend import current_backend
+from pointattn.torch_internals import has_saved_tensor_hooks
 
 # Below this many elements a tensor stays in a CPU's cache, or costs a GPU less than the launches that would avoid it.
 _CPU_SMALL, _GPU_SMALL = 2**21, 2**24
@@ -22,4 +23,4 @@ def prefers_formula(elements: int, features: Tensor) -> bool:
 
 def _may_be_repeated() -> bool:
     """Checkpointing repeats a layer on `auto`, and must get the same tensors. Compiled code cannot tell if it is on."""
-    return torch.compiler.is_compiling() or torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+    return torch.compiler.is_compiling() or has_saved_tensor_hooks()

@@ -9,10 +9,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pointattn.kernels import device, spatial
-from pointattn.kernels.clouds import Clouds
-from pointattn.kernels.ranking import merge_one, merge_tile, slot_ranks
-from pointattn.kernels.spatial import (
+from pointattn.kernels.gpu import device, spatial
+from pointattn.kernels.gpu.clouds import Clouds
+from pointattn.kernels.gpu.ranking import merge_one, merge_tile, slot_ranks
+from pointattn.kernels.gpu.spatial import (
     FAN,
     INF,
     NO_ROW,

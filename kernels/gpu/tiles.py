@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from pointattn.kernels import device
+from pointattn.kernels.gpu import device
 
 WIDTHS = (32, 64, 128, 256)
 

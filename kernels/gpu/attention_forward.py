@@ -6,11 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pointattn.kernels.clouds import Place, at_head, find_work
-from pointattn.kernels.merge import empty_partials, merge
-from pointattn.kernels.plan import plan_for
-from pointattn.kernels.products import add_product, added, inner_products, scaled
-from pointattn.kernels.score_tile import (
+from pointattn.kernels.gpu.clouds import Place, at_head, find_work
+from pointattn.kernels.gpu.merge import empty_partials, merge
+from pointattn.kernels.gpu.plan import plan_for
+from pointattn.kernels.gpu.products import add_product, added, inner_products, scaled
+from pointattn.kernels.gpu.score_tile import (
     MASKED,
     Side,
     inverse_or_zero,
@@ -23,24 +23,32 @@ from pointattn.kernels.score_tile import (
     sides,
     softmax_step,
 )
-from pointattn.kernels.views import Column, View, load_column, load_tile, store_column, store_with_rest, view, zero_tile
-from pointattn.scores import EXPM1_TERMS, Attended, Scores
+from pointattn.kernels.gpu.views import (
+    Column,
+    View,
+    load_column,
+    load_tile,
+    store_column,
+    store_with_residual,
+    view,
+    zero_tile,
+)
+from pointattn.scores import Attended, Scores
 
-_FLOAT32_TERMS = tl.constexpr(EXPM1_TERMS)
+_FLOAT32_TERMS = tl.constexpr(10)  # of Taylor's series, for float32's accuracy from 0 to 1
 
 
-def attend(scores: Scores, v: Tensor, nested: bool) -> Attended:
-    out, out_rest, lse, lse_rest = attended = Attended.empty(scores, v)
-    rest = out_rest if out_rest.numel() else None
+def attend(scores: Scores, v: Tensor, exp_scores: bool, attended: Attended) -> None:
+    out, out_residual, lse, lse_residual = attended
+    rest = out_residual if out_residual.numel() else None
     plan = plan_for("forward", scores, v)
     is_split = plan.splits > 1
-    results = out, lse, lse_rest
+    results = out, lse, lse_residual
     sums, tops, totals = [empty_partials(result, plan.splits) for result in results] if is_split else results
     targets = map(view, (sums, None if is_split else rest, tops, totals))
-    plan.launch(_forward, *sides(scores), view(v), *targets, *position_weights(scores), nested, is_split)
+    plan.launch(_forward, *sides(scores), view(v), *targets, *position_weights(scores), exp_scores, is_split)
     if is_split:
-        merge(sums, out, totals, tops, statistics=(lse, lse_rest), out_rest=rest)
-    return attended
+        merge(sums, out, totals, tops, statistics=(lse, lse_residual), out_residual=rest)
 
 
 @triton.jit(do_not_specialize=["heads", "splits"])
@@ -49,12 +57,12 @@ def _forward(
     keys: Side,
     values: View,
     out: View,
-    out_rest: View,
+    out_residual: View,
     lse_or_top: Column,
     rest_or_total: Column,
     weight_pointer: tl.tensor,
     HIDDEN: tl.constexpr,
-    NESTED: tl.constexpr,
+    EXP_SCORES: tl.constexpr,
     IS_SPLIT: tl.constexpr,
     scale: tl.tensor,
     heads: tl.tensor,
@@ -69,13 +77,13 @@ def _forward(
     q, query_terms = load_tile(queries.features, place, first, HELD), load_terms(queries, place, first, HIDDEN, HELD, 1)
     unit_weights = load_weights(weight_pointer, HIDDEN)
     sums, total = zero_tile(values, HELD), tl.full((HELD,), 0, tl.float32)
-    top = tl.full((HELD,), 0.0 if NESTED else MASKED, tl.float32)
+    top = tl.full((HELD,), 0.0 if EXP_SCORES else MASKED, tl.float32)
     for start in range(begin, end, STEP):
         key_terms = load_terms(keys, key_place, start, HIDDEN, HELD, STEP)
         products = inner_products(q, load_tile(keys.features, key_place, start, STEP), PRECISION)
         scores = score_tile(products, query_terms, key_terms, unit_weights, scale, PRECISION)
         scores = mask_last_tile(scores, end - start)
-        if NESTED:
+        if EXP_SCORES:
             # Weights near 1 would round away all that tells the queries apart, so their 1s are added afterwards.
             weights = _expm1(tl.exp2(scores), _FLOAT32_TERMS if q[0].dtype == tl.float32 else 6)
             total += tl.sum(weights, 1)
@@ -85,12 +93,12 @@ def _forward(
         sums = add_product(sums, weights, load_tile(values, key_place, start, STEP), PRECISION)
     if HIDDEN > 0:  # a GPU's clamp drops NaN, and would silently drop the bias with it
         total += _zero_or_nan(query_terms.position, keys.position, key_place, begin, end)
-    if NESTED:
+    if EXP_SCORES:
         sums, total = _add_all_values(sums, values, key_place, begin, end), total + (end - begin)
     if not IS_SPLIT:
         sums = scaled(sums, inverse_or_zero(total)[:, None])
         top, total = log_sum_exp(top, total)
-    store_with_rest(out, out_rest, target, first, sums)
+    store_with_residual(out, out_residual, target, first, sums)
     store_column(lse_or_top, target, first, top)
     store_column(rest_or_total, target, first, total)
 

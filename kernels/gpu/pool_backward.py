@@ -8,16 +8,17 @@ one tile, a single pass over the points does it all.
 
 from typing import Any, NamedTuple
 
+import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from pointattn.kernels.attention_backward import Upstream, score_gradients
-from pointattn.kernels.clouds import Place, find_work
-from pointattn.kernels.merge import empty_partials, merge
-from pointattn.kernels.plan import plan_for, plan_one_tile
-from pointattn.kernels.products import add_product, inner_products, narrow, row_dots, scaled
-from pointattn.kernels.score_tile import (
+from pointattn.kernels.gpu.attention_backward import Upstream, score_gradients
+from pointattn.kernels.gpu.clouds import Place, find_work
+from pointattn.kernels.gpu.merge import empty_partials, merge
+from pointattn.kernels.gpu.plan import plan_for, plan_one_tile
+from pointattn.kernels.gpu.products import add_product, inner_products, narrow, row_dots, scaled
+from pointattn.kernels.gpu.score_tile import (
     MASKED,
     Side,
     assignment_scores,
@@ -26,7 +27,7 @@ from pointattn.kernels.score_tile import (
     mask_last_tile,
     sides,
 )
-from pointattn.kernels.views import (
+from pointattn.kernels.gpu.views import (
     Column,
     View,
     load_along,
@@ -39,7 +40,7 @@ from pointattn.kernels.views import (
     view,
     zero_tile,
 )
-from pointattn.scores import Scores, empty_statistic
+from pointattn.scores import Pooled, Scores, empty_statistic
 
 
 class Saved(NamedTuple):
@@ -55,18 +56,12 @@ class Saved(NamedTuple):
 
 
 def pool_backward(
-    scores: Scores,
-    v: Tensor,
-    eps: float,
-    pooled: Tensor,
-    mass: Tensor,
-    lse: Tensor,
-    index: Tensor | None,
-    grad_pooled: Tensor,
-    grad_mass: Tensor | None,
-) -> list[Tensor]:
-    saved = Saved(*map(view, (v, pooled, grad_pooled, mass, lse, index, grad_mass)))
-    inputs, grad_v = (*sides(scores), saved), v.new_empty(v.shape)
+    scores: Scores, v: Tensor, hard: bool, eps: float, pooled: Pooled,
+    grad_pooled: Tensor, grad_mass: Tensor | None, grad_v: Tensor, grads: Scores,
+) -> None:  # fmt: skip
+    choice = pooled.choice if hard else None
+    saved = Saved(*map(view, (v, pooled.values, grad_pooled, pooled.mass, pooled.lse, choice, grad_mass)))
+    inputs = *sides(scores), saved
     plan = plan_one_tile("pool_backward_one_tile", scores, v)
     if plan is None:
         gain, shift, delta = (view(empty_statistic(side)) for side in (scores.k, scores.k, scores.q))
@@ -75,16 +70,15 @@ def pool_backward(
         )
         plan_for("forward", scores, v, may_split=False).launch(_spread, *inputs, gain, shift, view(grad_v), delta)
         upstream = Upstream(None, None, saved.lse, delta, value_gain=gain, value_shift=shift)
-        points, tokens = score_gradients(scores, grad_pooled, v, upstream, nested=False, with_values=False)
-        return [x for x in (grad_v, points.features, tokens.features, tokens.bias) if x is not None]
+        score_gradients(scores, grad_pooled, v, upstream, False, None, grads)
+        return
 
-    grad_points, grad_tokens = scores.q.new_empty(scores.q.shape), scores.k.new_empty(scores.k.shape)
-    token_parts = empty_partials(grad_tokens, plan.splits)
-    bias_parts = None if scores.key_bias is None else empty_partials(scores.key_bias, plan.splits)
-    plan.launch(_backward_one_tile, *inputs, eps, *map(view, (grad_v, grad_points, token_parts, bias_parts)))
-    merge(token_parts, grad_tokens)
-    grad_bias = [] if bias_parts is None else [bias_parts.unflatten(2, (plan.splits, v.shape[2])).sum(2)]
-    return [grad_v, grad_points, grad_tokens, *grad_bias]
+    token_parts = empty_partials(grads.k, plan.splits)
+    bias_parts = None if grads.key_bias is None else empty_partials(grads.key_bias, plan.splits)
+    plan.launch(_backward_one_tile, *inputs, eps, *map(view, (grad_v, grads.q, token_parts, bias_parts)))
+    merge(token_parts, grads.k)
+    if bias_parts is not None:
+        torch.sum(bias_parts.unflatten(2, (plan.splits, v.shape[2])), 2, out=grads.key_bias)
 
 
 @triton.jit

@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pointattn.kernels import device
-from pointattn.kernels.clouds import Clouds, clouds_of, count_tiles, find_tile, place_of, reveal
+from pointattn.kernels.gpu import device
+from pointattn.kernels.gpu.clouds import Clouds, clouds_of, count_tiles, find_tile, place_of, reveal
 from pointattn.scores import count_clouds
 
 FAN = tl.constexpr(32)

@@ -6,11 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pointattn.kernels.clouds import Place, find_work
-from pointattn.kernels.merge import empty_partials, merge
-from pointattn.kernels.plan import Plan, plan_for, plan_one_tile
-from pointattn.kernels.products import add_product, narrow, scaled
-from pointattn.kernels.score_tile import (
+from pointattn.kernels.gpu.clouds import Place, find_work
+from pointattn.kernels.gpu.merge import empty_partials, merge
+from pointattn.kernels.gpu.plan import Plan, plan_for, plan_one_tile
+from pointattn.kernels.gpu.products import add_product, narrow, scaled
+from pointattn.kernels.gpu.score_tile import (
     MASKED,
     Side,
     assignment_scores,
@@ -21,7 +21,7 @@ from pointattn.kernels.score_tile import (
     sides,
     softmax_step,
 )
-from pointattn.kernels.views import (
+from pointattn.kernels.gpu.views import (
     Column,
     View,
     load_along,
@@ -33,34 +33,29 @@ from pointattn.kernels.views import (
     view,
     zero_tile,
 )
-from pointattn.scores import Scores, empty_output, empty_pooling
+from pointattn.scores import Pooled, Scores
 
 
-def pool(scores: Scores, v: Tensor, hard: bool, eps: float) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    pooled, mass, lse, index = empty_pooling(scores, v, hard)
+def pool(scores: Scores, v: Tensor, hard: bool, eps: float, pooled: Pooled) -> None:
+    out, mass, lse, index = pooled
     points_and_tokens, assignment = sides(scores), (view(lse), view(index) if hard else None)
     plan = plan_one_tile("pool_one_tile", scores, v)
     assigns = plan is not None
     if plan is None:
         plan_for("forward", scores, v, may_split=False).launch(_assign, *points_and_tokens, *assignment)
         plan = plan_for("pool", scores, v, holds_keys=True)
-    sums, masses = _partial_sums(plan, points_and_tokens, v, pooled, assignment, assigns)
-    merge(sums, pooled, masses, statistics=(mass,), eps=0.0 if hard else eps, least_divisor=1.0 if hard else 0.0)
-    return pooled, mass, lse, index
+    sums, masses = _partial_sums(plan, points_and_tokens, v, out, assignment, assigns)
+    merge(sums, out, masses, statistics=(mass,), eps=0.0 if hard else eps, least_divisor=1.0 if hard else 0.0)
 
 
-def scatter(scores: Scores, values: Tensor, index: Tensor) -> Tensor:
-    out, plan = empty_output(scores.k, values), plan_for("pool", scores, values, holds_keys=True)
-    merge(_partial_sums(plan, sides(scores), values, out, (None, view(index)), assigns=False)[0], out)
-    return out
+def scatter(scores: Scores, values: Tensor, choice: Tensor, out: Tensor) -> None:
+    plan = plan_for("pool", scores, values, holds_keys=True)
+    merge(_partial_sums(plan, sides(scores), values, out, (None, view(choice)), assigns=False)[0], out)
 
 
-def gather(scores: Scores, tokens: Tensor, index: Tensor) -> Tensor:
-    out = empty_output(scores.q, tokens)
-    points, token_side = sides(scores)
+def gather(scores: Scores, tokens: Tensor, choice: Tensor, out: Tensor) -> None:
     plan = plan_for("forward", scores, tokens, may_split=False)
-    plan.launch(_gather, points, token_side, view(tokens), view(index), view(out))
-    return out
+    plan.launch(_gather, *sides(scores), view(tokens), view(choice), view(out))
 
 
 def _partial_sums(

@@ -11,7 +11,7 @@ from unittest import mock
 import triton
 from triton.backends.compiler import GPUTarget
 
-from pointattn.kernels import device
+from pointattn.kernels.gpu import device
 
 
 class Footprint(NamedTuple):

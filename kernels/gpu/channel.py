@@ -9,13 +9,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pointattn.kernels import device
-from pointattn.kernels.clouds import Clouds, Place, clouds_of, count_tiles, find_tile, place_of, reveal, split_range
-from pointattn.kernels.merge import count_splits
-from pointattn.kernels.products import narrow, precision, product
-from pointattn.kernels.tiles import tiles_for
-from pointattn.kernels.views import View, load_block, store_block, view
-from pointattn.scores import moments_shape
+from pointattn.interfaces import Mix
+from pointattn.kernels.gpu import device
+from pointattn.kernels.gpu.clouds import Clouds, Place, clouds_of, count_tiles, find_tile, place_of, reveal, split_range
+from pointattn.kernels.gpu.merge import count_splits
+from pointattn.kernels.gpu.products import narrow, precision, product
+from pointattn.kernels.gpu.tiles import tiles_for
+from pointattn.kernels.gpu.views import View, load_block, store_block, view
 
 
 class Matrices(NamedTuple):
@@ -28,33 +28,31 @@ class Matrices(NamedTuple):
     column_stride: Any
 
 
-def gram(a: Tensor, b: Tensor, power: int, bounds: Tensor | None) -> Tensor:
-    clouds, heads, _, dim = shape = moments_shape(a, power, bounds)
+def gram(a: Tensor, b: Tensor, power: int, bounds: Tensor | None, moments: Tensor) -> None:
+    clouds, heads, _, dim = moments.shape
     block, step, warps, stages = tiles_for("gram", a, dim)
     programs = clouds * heads * math.ceil(dim / block) ** 2
     splits = count_splits(programs, warps, clouds * dim, a, bounds)
-    partials = a.new_empty((splits, *shape), dtype=torch.float32)
+    partials = moments if splits == 1 else moments.new_empty((splits, *moments.shape))
     arguments = view(a), view(b), partials, clouds_of(a, bounds), heads, splits, power, block, step, precision(a.dtype)
     device.launch(_gram, programs * splits, a.device, *arguments, num_warps=warps, num_stages=stages)
-    return partials[0] if splits == 1 else partials.sum(0)
+    if splits > 1:
+        torch.sum(partials, 0, out=moments)
 
 
-def mix(products: Sequence[tuple[Tensor, Tensor, Tensor | None, Tensor | None]], bounds: Tensor | None) -> list[Tensor]:
-    """For each (x, matrix, shift, shifted): `x @ matrix + shift * shifted`, where a missing `shifted` is 1."""
-    outputs = [x.new_empty(x.shape) for x, *_ in products]
-    like = outputs[0]
+def mix(products: Sequence[Mix], bounds: Tensor | None) -> None:
+    like = products[0].out
     heads, dim = like.shape[2:]
     rows, block, warps, stages = tiles_for("mix", like, dim)
     if dim > 64 and like.dtype == torch.bfloat16:  # every program reads much of a wide matrix, so round it once
-        products = [(x, matrix.bfloat16(), shift, shifted) for x, matrix, shift, shifted in products]
+        products = [job._replace(matrix=job.matrix.bfloat16()) for job in products]
     jobs = tuple(
         (view(x), view(out), _matrices(matrix), None if shift is None else _matrices(shift.unsqueeze(2)), view(shifted))
-        for (x, matrix, shift, shifted), out in zip(products, outputs, strict=True)
+        for x, matrix, shift, shifted, out in products
     )
     programs = count_tiles(like, bounds, rows) * heads * math.ceil(dim / block)
     arguments = jobs, clouds_of(like, bounds), heads, len(jobs), rows, block, precision(like.dtype)
     device.launch(_mix, programs, like.device, *arguments, num_warps=warps, num_stages=stages)
-    return outputs
 
 
 def _matrices(matrices: Tensor) -> Matrices:

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from pointattn.kernels import device
+from pointattn.kernels.gpu import device
 
 _INTERPRETED = tl.constexpr(device.INTERPRETED)
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pointattn.kernels import device
+from pointattn.kernels.gpu import device
 
 # The interpreter's cost is in its operations and hardly in their size, so it takes many more rows at once.
 _GROUP_VALUES = 2**15 if device.INTERPRETED else 2**10

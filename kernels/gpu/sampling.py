@@ -7,9 +7,9 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pointattn.kernels import device, spatial
-from pointattn.kernels.clouds import Clouds, clouds_of
-from pointattn.kernels.spatial import (
+from pointattn.kernels.gpu import device, spatial
+from pointattn.kernels.gpu.clouds import Clouds, clouds_of
+from pointattn.kernels.gpu.spatial import (
     INF,
     NO_ROW,
     Batch,

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from pointattn.kernels import device
-from pointattn.kernels.clouds import count_tiles
-from pointattn.kernels.merge import count_splits
-from pointattn.kernels.products import precision
-from pointattn.kernels.tiles import Tiles, tiles_for
+from pointattn.kernels.gpu import device
+from pointattn.kernels.gpu.clouds import count_tiles
+from pointattn.kernels.gpu.merge import count_splits
+from pointattn.kernels.gpu.products import precision
+from pointattn.kernels.gpu.tiles import Tiles, tiles_for
 from pointattn.scores import Scores
 
 

@@ -11,11 +11,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pointattn.kernels.clouds import Place, find_work
-from pointattn.kernels.merge import empty_partials, merge
-from pointattn.kernels.plan import plan_for
-from pointattn.kernels.products import add_product, inner_products, row_dots, scaled
-from pointattn.kernels.score_tile import (
+from pointattn.kernels.gpu.clouds import Place, find_work
+from pointattn.kernels.gpu.merge import empty_partials, merge
+from pointattn.kernels.gpu.plan import plan_for
+from pointattn.kernels.gpu.products import add_product, inner_products, row_dots, scaled
+from pointattn.kernels.gpu.score_tile import (
     LOG2E,
     Side,
     is_active,
@@ -26,7 +26,7 @@ from pointattn.kernels.score_tile import (
     score_tile,
     sides,
 )
-from pointattn.kernels.views import (
+from pointattn.kernels.gpu.views import (
     View,
     load_along,
     load_column,
@@ -37,17 +37,17 @@ from pointattn.kernels.views import (
     view,
     zero_tile,
 )
-from pointattn.scores import Attended, ScoreGradients, Scores, empty_statistic
+from pointattn.scores import Attended, Scores, empty_statistic
 
 
 class Upstream(NamedTuple):
     """A kernel argument. The scores' gradient is `weight * (grad_out.value * value_gain + value_shift - delta)`."""
 
     out: Any  # given this, the queries' pass computes and writes `delta`
-    out_rest: Any
+    out_residual: Any
     lse: Any
     delta: Any
-    lse_rest: Any = None
+    lse_residual: Any = None
     grad_lse: Any = None
     # One of each for every key, or neither.
     value_gain: Any = None
@@ -65,61 +65,57 @@ class SideGradients(NamedTuple):
 
 
 def attend_backward(
-    scores: Scores, v: Tensor, nested: bool, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None
-) -> tuple[Tensor, ScoreGradients]:
-    out, out_rest, lse, lse_rest = attended
+    scores: Scores, v: Tensor, exp_scores: bool, attended: Attended,
+    grad_out: Tensor, grad_lse: Tensor | None, grad_v: Tensor, grads: Scores,
+) -> None:  # fmt: skip
+    out, out_residual, lse, lse_residual = attended
     # Only a key bias can make the log-sum-exp so much larger than the differences of scores that its rounding shows.
-    rest = None if scores.key_bias is None or nested else lse_rest
+    rest = None if scores.key_bias is None or exp_scores else lse_residual
     upstream = Upstream(
-        *map(view, (out, out_rest if out_rest.numel() else None, lse, empty_statistic(scores.q), rest, grad_lse))
+        *map(
+            view, (out, out_residual if out_residual.numel() else None, lse, empty_statistic(scores.q), rest, grad_lse)
+        )
     )
-    queries, keys = score_gradients(scores, v, grad_out, upstream, nested, with_values=True)
-    return keys.v, ScoreGradients(
-        queries.features, keys.features, queries.gain, keys.gain, keys.bias, queries.steps, keys.steps
-    )
+    score_gradients(scores, v, grad_out, upstream, exp_scores, grad_v, grads)
 
 
 def score_gradients(
-    scores: Scores, v: Tensor, grad_out: Tensor, upstream: Upstream, nested: bool, with_values: bool
-) -> tuple[SideGradients, SideGradients]:
-    """The queries' gradients and the keys'."""
+    scores: Scores, v: Tensor, grad_out: Tensor, upstream: Upstream, exp_scores: bool, grad_v: Tensor | None,
+    grads: Scores,
+) -> None:  # fmt: skip
+    """Fills `grads` and, if it is given, `grad_v`: first the queries' side, and then the keys'."""
     query_side, key_side = sides(scores)
     queries, keys = (query_side, view(grad_out)), (key_side, view(v))
-    shared = (upstream, *position_weights(scores), nested)
-    query_terms = scores.q, None, scores.query_gain, None, scores.u
-    key_terms = scores.k, v if with_values else None, scores.key_gain, scores.key_bias, scores.t
-    return (
-        _side_pass(scores, v, (*queries, *keys, *shared), False, query_terms),
-        _side_pass(scores, v, (*keys, *queries, *shared), True, key_terms),
-    )
+    shared = (upstream, *position_weights(scores), exp_scores)
+    of_queries = SideGradients(grads.q, None, grads.query_gain, None, grads.u)
+    of_keys = SideGradients(grads.k, grad_v, grads.key_gain, grads.key_bias, grads.t)
+    _side_pass(scores, v, (*queries, *keys, *shared), False, of_queries)
+    _side_pass(scores, v, (*keys, *queries, *shared), True, of_keys)
 
 
-def _side_pass(
-    scores: Scores, v: Tensor, arguments: tuple[Any, ...], holds_keys: bool, terms: tuple[Any, ...]
-) -> SideGradients:
+def _side_pass(scores: Scores, v: Tensor, arguments: tuple[Any, ...], holds_keys: bool, grads: SideGradients) -> None:
     plan = plan_for("backward_keys" if holds_keys else "backward_queries", scores, v, holds_keys)
-    features, values, gain, bias, position = terms
-    batch, rows, heads, _ = features.shape
-    results = [None if x is None else x.new_empty(x.shape) for x in (features, values)]
+    batch, rows, heads, _ = grads.features.shape
+    results = grads.features, grads.v
     targets = [x if x is None or plan.splits == 1 else empty_partials(x, plan.splits) for x in results]
-    by_part = batch, rows, plan.splits * heads
-    gain, bias = (None if term is None else term.new_empty(by_part) for term in (gain, bias))
-    steps = None if position is None else position.new_empty((*by_part, position.shape[2]))
+    # Each head and split has its own part of the terms' gradients, and the parts are summed afterwards.
+    parts = plan.splits * heads
+    gain, steps = (
+        x if x is None else x.unsqueeze(2) if parts == 1 else x.new_empty((batch, rows, parts, *x.shape[2:]))
+        for x in (grads.gain, grads.steps)
+    )
+    bias = grads.bias if grads.bias is None or plan.splits == 1 else empty_partials(grads.bias, plan.splits)
     first_step = None if steps is None else steps.select(3, 0)
 
     plan.launch(_backward, *arguments, holds_keys, SideGradients(*map(view, (*targets, gain, bias, first_step))))
     for result, target in zip(results, targets, strict=True):
-        if result is not None and target is not None and plan.splits > 1:
+        if result is not None and plan.splits > 1:
             merge(target, result)
-    if bias is not None and plan.splits > 1:
-        bias = bias.unflatten(2, (plan.splits, heads)).sum(2)
-    return SideGradients(results[0], results[1], _sum_parts(gain), bias, _sum_parts(steps))
-
-
-def _sum_parts(parts: Tensor | None) -> Tensor | None:
-    if parts is None:
-        return None
-    return parts.squeeze(2) if parts.shape[2] == 1 else torch.sum(parts, 2)
+    if bias is not grads.bias:
+        torch.sum(bias.unflatten(2, (plan.splits, heads)), 2, out=grads.bias)
+    for result, target in ((grads.gain, gain), (grads.steps, steps)):
+        if target is not None and parts > 1:
+            torch.sum(target, 2, out=result)
 
 
 @triton.jit(do_not_specialize=["heads", "splits"])
@@ -131,7 +127,7 @@ def _backward(
     upstream: Upstream,
     weight_pointer: tl.tensor,
     HIDDEN: tl.constexpr,
-    NESTED: tl.constexpr,
+    EXP_SCORES: tl.constexpr,
     HOLDS_KEYS: tl.constexpr,
     grads: SideGradients,
     scale: tl.tensor,
@@ -174,7 +170,7 @@ def _backward(
         if len(value_map) > 0:
             grad_weights = grad_weights * value_map[0] + value_map[1]
         grad_weights -= delta
-        if NESTED:
+        if EXP_SCORES:
             inner_weights = tl.exp2(tl.minimum(scores, 0.0))  # the padding's scores may be anything
             scores, grad_weights = inner_weights * LOG2E, grad_weights * inner_weights
         for part in tl.static_range(len(normalizers)):
@@ -212,8 +208,8 @@ def _load_normalizers(
 ) -> tl.tuple:
     """What to subtract from a query's scores."""
     normalizers = (load_along(upstream.lse, place, first, ROWS, COLUMNS),)
-    if upstream.lse_rest is not None:
-        normalizers = normalizers + (load_along(upstream.lse_rest, place, first, ROWS, COLUMNS),)
+    if upstream.lse_residual is not None:
+        normalizers = normalizers + (load_along(upstream.lse_residual, place, first, ROWS, COLUMNS),)
     return normalizers
 
 
@@ -239,8 +235,8 @@ def _query_delta(
         delta = load_column(upstream.delta, place, first, ROWS, 0.0)
     else:
         delta = row_dots(grad_out, load_tile(upstream.out, place, first, ROWS))
-        if upstream.out_rest is not None:
-            delta += row_dots(grad_out, load_tile(upstream.out_rest, place, first, ROWS))
+        if upstream.out_residual is not None:
+            delta += row_dots(grad_out, load_tile(upstream.out_residual, place, first, ROWS))
         if upstream.grad_lse is not None:
             delta -= load_column(upstream.grad_lse, place, first, ROWS, 0.0) * LOG2E
         if is_first_split:

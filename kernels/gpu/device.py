@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from pointattn.kernels import relaunch
+from pointattn.kernels.gpu import relaunch
 
 INTERPRETED = bool(triton.knobs.runtime.interpret)
 

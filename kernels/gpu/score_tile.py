@@ -6,9 +6,9 @@ import triton
 import triton.language as tl
 
 from pointattn import scores as host
-from pointattn.kernels.clouds import Clouds, Place, at_head, clouds_of
-from pointattn.kernels.products import inner_products
-from pointattn.kernels.views import load_along, view
+from pointattn.kernels.gpu.clouds import Clouds, Place, at_head, clouds_of
+from pointattn.kernels.gpu.products import inner_products
+from pointattn.kernels.gpu.views import load_along, view
 
 LOG2E = tl.constexpr(host.LOG2E)
 MASKED = tl.constexpr(float("-inf"))
@@ -35,10 +35,10 @@ class Terms(NamedTuple):
 
 
 def sides(scores: host.Scores) -> tuple[Side, Side]:
-    q, k, query_gain, key_gain, key_bias, u, t, _, query_bounds, key_bounds, _ = scores
+    q, k = scores.q, scores.k
     return (
-        Side(clouds_of(q, query_bounds), view(q), view(query_gain), None, view(u)),
-        Side(clouds_of(k, key_bounds), view(k), view(key_gain), view(key_bias), view(t)),
+        Side(clouds_of(q, scores.query_bounds), view(q), view(scores.query_gain), None, view(scores.u)),
+        Side(clouds_of(k, scores.key_bounds), view(k), view(scores.key_gain), view(scores.key_bias), view(scores.t)),
     )
 
 

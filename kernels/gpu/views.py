@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pointattn.kernels.clouds import Place, hide, reveal
-from pointattn.kernels.products import narrow
+from pointattn.kernels.gpu.clouds import Place, hide, reveal
+from pointattn.kernels.gpu.products import narrow
 
 # Offsets are 64-bit up to a tile's first row, and 32-bit within it.
 _MAX_ROW_STRIDE = 1 << 22
@@ -180,7 +180,7 @@ def store_tile(target: View, place: Place, first: tl.tensor, tile: tl.tuple) -> 
 
 
 @triton.jit
-def store_with_rest(target: View, rest: View, place: Place, first: tl.tensor, tile: tl.tuple) -> None:
+def store_with_residual(target: View, rest: View, place: Place, first: tl.tensor, tile: tl.tuple) -> None:
     """Also stores what rounding takes from the tile, unless `rest` is None."""
     store_tile(target, place, first, tile)
     if rest is not None:

@@ -5,11 +5,20 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pointattn.kernels import device
-from pointattn.kernels.clouds import Clouds, at_head, clouds_of, count_tiles, find_tile
-from pointattn.kernels.products import added, scaled
-from pointattn.kernels.score_tile import MASKED, inverse_or_zero, log_sum_exp, safe_shift
-from pointattn.kernels.views import Column, View, load_column, load_tile, store_column, store_with_rest, view, zero_tile
+from pointattn.kernels.gpu import device
+from pointattn.kernels.gpu.clouds import Clouds, at_head, clouds_of, count_tiles, find_tile
+from pointattn.kernels.gpu.products import added, scaled
+from pointattn.kernels.gpu.score_tile import MASKED, inverse_or_zero, log_sum_exp, safe_shift
+from pointattn.kernels.gpu.views import (
+    Column,
+    View,
+    load_column,
+    load_tile,
+    store_column,
+    store_with_residual,
+    view,
+    zero_tile,
+)
 from pointattn.scores import count_clouds
 
 # Warps on each processor: enough to leave a launch whole, and what a split one aims for.
@@ -47,7 +56,7 @@ def merge(
     totals: Tensor | None = None,
     tops: Tensor | None = None,
     statistics: tuple[Tensor, ...] = (),
-    out_rest: Tensor | None = None,
+    out_residual: Tensor | None = None,
     eps: float = 0.0,
     least_divisor: float = 0.0,
 ) -> None:
@@ -57,7 +66,7 @@ def merge(
     `statistics`. With `tops` as well, the partials are pieces of a softmax and the statistics its `log_sum_exp`.
     """
     heads = out.shape[2]
-    arguments = view(partials), view(totals), view(tops), view(out), view(out_rest), tuple(map(view, statistics))
+    arguments = view(partials), view(totals), view(tops), view(out), view(out_residual), tuple(map(view, statistics))
     sizes = clouds_of(out, None), heads, partials.shape[2] // heads
     programs = count_tiles(out, None, _ROWS) * heads
     device.launch(_merge, programs, out.device, *arguments, *sizes, eps, least_divisor, _ROWS, num_warps=2)
@@ -69,7 +78,7 @@ def _merge(
     totals: Column,
     tops: Column,
     out: View,
-    out_rest: View,
+    out_residual: View,
     statistics: tl.tuple,
     clouds: Clouds,
     heads: tl.tensor,
@@ -97,7 +106,7 @@ def _merge(
         if tops is None:
             store_column(statistics[0], place, first, total)
         else:
-            lse, lse_rest = log_sum_exp(top, total)
+            lse, lse_residual = log_sum_exp(top, total)
             store_column(statistics[0], place, first, lse)
-            store_column(statistics[1], place, first, lse_rest)
-    store_with_rest(out, out_rest, place, first, sums)
+            store_column(statistics[1], place, first, lse_residual)
+    store_with_residual(out, out_residual, place, first, sums)

@@ -1,0 +1,1 @@
+"""Triton kernels and their launchers. They know tensors and cloud boundaries, and nothing of modules."""

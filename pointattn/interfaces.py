@@ -1,0 +1,104 @@
+"""What a backend provides: one module for each family of operators, which mypy checks against these protocols.
+
+A backend only fills tensors. `pointattn.ops` checks the arguments, allocates the results and says what they mean.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from pointattn.scores import Attended, Pooled, Scores
+
+
+class Attention(Protocol):
+    def attend(self, scores: Scores, v: Tensor, exp_scores: bool, attended: Attended) -> None:
+        """Fills `attended`. With `exp_scores` the softmax is over `exp(scores)`, which must be at most 1."""
+
+    def attend_backward(
+        self, scores: Scores, v: Tensor, exp_scores: bool, attended: Attended,
+        grad_out: Tensor, grad_lse: Tensor | None, grad_v: Tensor, grads: Scores,
+    ) -> None:  # fmt: skip
+        """Fills `grad_v` and `grads`, which come from `Scores.empty_gradients`."""
+
+
+class Supertokens(Protocol):
+    """The scores have no term but the tokens' bias."""
+
+    def pool(self, scores: Scores, v: Tensor, hard: bool, eps: float, pooled: Pooled) -> None:
+        """Fills `pooled`."""
+
+    def pool_backward(
+        self, scores: Scores, v: Tensor, hard: bool, eps: float, pooled: Pooled,
+        grad_pooled: Tensor, grad_mass: Tensor | None, grad_v: Tensor, grads: Scores,
+    ) -> None:  # fmt: skip
+        """Fills `grad_v` and `grads`, which come from `Scores.empty_gradients`."""
+
+    def gather(self, scores: Scores, tokens: Tensor, choice: Tensor, out: Tensor) -> None:
+        """Fills `out` with each point's chosen token."""
+
+    def scatter(self, scores: Scores, values: Tensor, choice: Tensor, out: Tensor) -> None:
+        """Fills `out` with the sum of the values of each token's points."""
+
+
+class Mix(NamedTuple):
+    """`out = x @ matrix + shift * shifted` for each cloud and head, where a missing `shifted` is 1."""
+
+    x: Tensor  # (batch, points, heads, dim)
+    matrix: Tensor  # (clouds, heads, dim, dim)
+    shift: Tensor | None  # (clouds, heads, dim)
+    shifted: Tensor | None  # like x
+    out: Tensor  # like x
+
+
+class Channel(Protocol):
+    def gram(self, a: Tensor, b: Tensor, power: int, bounds: Tensor | None, moments: Tensor) -> None:
+        """Fills `moments`, as `ops.channel.channel_gram` describes them."""
+
+    def mix(self, products: Sequence[Mix], bounds: Tensor | None) -> None:
+        """Fills the `out` of one or two products of the same shapes."""
+
+
+class Sampling(Protocol):
+    def farthest_point_sample(
+        self, xyz: Tensor, bounds: Tensor | None, longest: int, start: int, index: Tensor, sample_bounds: Tensor | None
+    ) -> None:
+        """Fills `index`: (clouds, count), or flat with `sample_bounds`."""
+
+
+class Search(Protocol):
+    def knn(
+        self, xyz: Tensor, queries: Tensor, bounds: Tensor | None, query_bounds: Tensor | None,
+        index: Tensor, distance: Tensor,
+    ) -> None:  # fmt: skip
+        """Fills `index` and `distance`, (..., queries, k)."""
+
+    def ball_query(
+        self, xyz: Tensor, queries: Tensor, bounds: Tensor | None, query_bounds: Tensor | None,
+        radius: float, index: Tensor,
+    ) -> None:  # fmt: skip
+        """Fills `index`, (..., queries, k)."""
+
+
+class Grouping(Protocol):
+    """Features are (batch, points, channels), and the index is (batch, queries, k)."""
+
+    def neighbor_max(self, features: Tensor, index: Tensor, out: Tensor, winners: Tensor | None) -> None:
+        """Fills `out`, and `winners` with the slot that gave each maximum."""
+
+    def neighbor_sum(self, features: Tensor, index: Tensor, weight: Tensor, out: Tensor) -> None:
+        """Fills `out` with the weighted sums."""
+
+    def neighbor_spread(
+        self, grad: Tensor, index: Tensor, winners: Tensor | None, weight: Tensor | None, out: Tensor
+    ) -> None:
+        """Fills `out`, the gradient of the features, given the winners of a maximum or the weights of a sum."""
+
+
+class Backend(NamedTuple):
+    attention: Attention
+    supertokens: Supertokens
+    channel: Channel
+    sampling: Sampling
+    search: Search
+    grouping: Grouping

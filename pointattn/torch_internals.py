@@ -1,0 +1,58 @@
+"""Every use of a private part of PyTorch. `tests/test_torch_internals.py` checks what each one assumes."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.utils._pytree import tree_map
+
+__all__ = ["tree_map"]
+
+# A context manager that costs a small fraction of `torch.autocast(enabled=False)`, and covers all devices.
+without_autocast = torch._C._DisableAutocast
+# Takes any number of arguments, and ignores those that are not tensors.
+any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
+
+
+def is_transformed() -> bool:
+    """Whether this call runs inside a transform of `torch.func`."""
+    return torch._C._are_functorch_transforms_active()
+
+
+def is_functionalized() -> bool:
+    """Whether one of the active transforms is `torch.func.functionalize`."""
+    kinds = [level.key() for level in torch._C._functorch.get_interpreter_stack() or ()]
+    return torch._C._functorch.TransformType.Functionalize in kinds
+
+
+def has_dispatch_mode() -> bool:
+    """Whether a `TorchDispatchMode` expects to see every op."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def has_tangent(*arguments: Any) -> bool:
+    """Whether any argument carries a forward-mode derivative."""
+    return forward_ad._current_level >= 0 and any(
+        isinstance(x, Tensor) and forward_ad.unpack_dual(x).tangent is not None for x in arguments
+    )
+
+
+def has_saved_tensor_hooks() -> bool:
+    """Whether something intercepts what autograd saves, as checkpointing does."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
+def has_hooks(layer: nn.Module) -> bool:
+    """Whether the layer has a hook of its own on its forward or backward pass."""
+    return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
+
+
+def count_changes(tensor: Tensor) -> int:
+    """How often the tensor, or a view of the same memory, has been changed in place."""
+    return tensor._version
+
+
+def assert_on_device(condition: Tensor, message: str) -> None:
+    """An assertion that compiles, and does not wait for a GPU."""
+    torch._assert_async(condition, message)

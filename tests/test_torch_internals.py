@@ -1,0 +1,79 @@
+"""What the package assumes of PyTorch's private parts. A new release of torch that changes one fails here first."""
+
+import pytest
+import torch
+from torch.autograd import forward_ad
+from torch.utils.checkpoint import checkpoint
+from torch.utils.flop_counter import FlopCounterMode
+
+from pointattn import torch_internals as internals
+
+
+def seen_inside(wrap, question):
+    answers = []
+    wrap(lambda x: (answers.append(question()), x.sum())[1])(torch.ones(2, requires_grad=True))
+    return answers[0]
+
+
+def test_autocast_is_suspended_and_restored():
+    x = torch.ones(2, 2)
+    with torch.autocast("cpu", torch.bfloat16):
+        with internals.without_autocast():
+            assert (x @ x).dtype == torch.float32
+        assert (x @ x).dtype == torch.bfloat16
+
+
+def test_only_tensors_are_asked_whether_they_require_gradients():
+    assert not internals.any_requires_grad(torch.ones(1), None, "auto", 1.0)
+    assert internals.any_requires_grad(None, True, torch.ones(1, requires_grad=True))
+
+
+@pytest.mark.parametrize("transform", [torch.func.grad, torch.vmap, torch.func.functionalize])
+def test_transforms_are_seen(transform):
+    assert not internals.is_transformed()
+    assert seen_inside(transform, internals.is_transformed)
+    assert seen_inside(transform, internals.is_functionalized) == (transform is torch.func.functionalize)
+
+
+def test_dispatch_modes_are_seen():
+    assert not internals.has_dispatch_mode()
+    with FlopCounterMode(display=False):
+        assert internals.has_dispatch_mode()
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_tangents_are_seen():
+    x = torch.ones(1)
+    with forward_ad.dual_level():
+        assert not internals.has_tangent(x, None)
+        assert internals.has_tangent(None, forward_ad.make_dual(x, x))
+
+
+def test_checkpointing_is_seen():
+    assert not internals.has_saved_tensor_hooks()
+    assert seen_inside(lambda f: lambda x: checkpoint(f, x, use_reentrant=False), internals.has_saved_tensor_hooks)
+
+
+@pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"])
+def test_hooks_are_seen(kind):
+    layer = torch.nn.Linear(1, 1)
+    with getattr(layer, f"register_{kind}")(print):
+        assert internals.has_hooks(layer)
+    assert not internals.has_hooks(layer)
+
+
+def test_changes_through_a_view_are_counted():
+    x = torch.ones(2)
+    before = internals.count_changes(x)
+    x[:1].add_(1)
+    assert internals.count_changes(x) > before
+
+
+def test_an_assertion_on_the_device_names_its_cause():
+    internals.assert_on_device(torch.tensor(True), "the cause")
+    with pytest.raises(RuntimeError, match="the cause"):
+        internals.assert_on_device(torch.tensor(False), "the cause")
+
+
+def test_trees_of_results_are_mapped_together():
+    assert internals.tree_map(lambda a, b: a + b, (1, [2]), (10, [20])) == (11, [22])
