@@ -107,7 +107,7 @@ def _run_workload(row: Row, on: str, heaviest: bool) -> None:
         attention.attention_backward(features(), None, v, False, "triton", *attended, *scores)
         if not (heaviest and row.kernel == "forward"):
             return
-    count = tiles.tiles_for(row.kernel, v, row.width).held if row.kernel.endswith("one_tile") else 256
+    count = tiles.tiles_for(row.kernel, v, row.width).block_m if row.kernel.endswith("one_tile") else 256
     scores = Scores(q, features(count), key_bias=terms(count, 2), scale=row.width**-0.5)
     pooled = supertokens.supertoken_pool(v, False, 1e-6, "triton", *scores)
     supertokens.supertoken_pool_backward(features(count), None, v, False, 1e-6, "triton", *pooled, *scores)
@@ -125,7 +125,9 @@ def _cost(row: Row, choice: Tiles, capability: int) -> tuple[float, bool]:
     """The main loop's instructions for each score, and whether it hardly spills."""
     loop = offline.main_loop(compile_row(row, choice, capability)[0])
     spills = sum(name in ("LDL", "STL") for name in loop)
-    return (len(loop) + _SPILL_COST * spills) * choice.warps / (choice.held * choice.step), spills <= len(loop) / 20
+    return (len(loop) + _SPILL_COST * spills) * choice.warps / (choice.block_m * choice.block_n), spills <= len(
+        loop
+    ) / 20
 
 
 def _shortlist(row: Row, capability: int, is_timed: bool) -> list[Tiles]:
@@ -159,7 +161,7 @@ def _shortlist(row: Row, capability: int, is_timed: bool) -> list[Tiles]:
 def _milliseconds(row: Row, choice: Tiles) -> float:
     calls = launches(row, choice, "cuda")
     elapsed = triton.testing.do_bench(lambda: [call() for call in calls], warmup=5, rep=25, return_mode="median")
-    return elapsed / choice.held if row.kernel.endswith("one_tile") else elapsed
+    return elapsed / choice.block_m if row.kernel.endswith("one_tile") else elapsed
 
 
 def main(

@@ -11,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pointattn.kernels.gpu.clouds import Place, find_work
+from pointattn.kernels.gpu.clouds import Segment, find_work
 from pointattn.kernels.gpu.merge import empty_partials, merge
 from pointattn.kernels.gpu.plan import plan_for
 from pointattn.kernels.gpu.products import add_product, inner_products, row_dots, scaled
@@ -61,7 +61,8 @@ class SideGradients(NamedTuple):
     v: Any
     gain: Any
     bias: Any
-    steps: Any  # in the kernel, the column of the first hidden unit
+    # For each hidden unit, the scores' gradient summed where it is active. The kernel gets the first unit's column.
+    unit_sums: Any
 
 
 def attend_backward(
@@ -70,10 +71,11 @@ def attend_backward(
 ) -> None:  # fmt: skip
     out, out_residual, lse, lse_residual = attended
     # Only a key bias can make the log-sum-exp so much larger than the differences of scores that its rounding shows.
-    rest = None if scores.key_bias is None or exp_scores else lse_residual
+    residual = None if scores.key_bias is None or exp_scores else lse_residual
     upstream = Upstream(
         *map(
-            view, (out, out_residual if out_residual.numel() else None, lse, empty_statistic(scores.q), rest, grad_lse)
+            view,
+            (out, out_residual if out_residual.numel() else None, lse, empty_statistic(scores.q), residual, grad_lse),
         )
     )
     score_gradients(scores, v, grad_out, upstream, exp_scores, grad_v, grads)
@@ -100,20 +102,20 @@ def _side_pass(scores: Scores, v: Tensor, arguments: tuple[Any, ...], holds_keys
     targets = [x if x is None or plan.splits == 1 else empty_partials(x, plan.splits) for x in results]
     # Each head and split has its own part of the terms' gradients, and the parts are summed afterwards.
     parts = plan.splits * heads
-    gain, steps = (
+    gain, unit_sums = (
         x if x is None else x.unsqueeze(2) if parts == 1 else x.new_empty((batch, rows, parts, *x.shape[2:]))
-        for x in (grads.gain, grads.steps)
+        for x in (grads.gain, grads.unit_sums)
     )
     bias = grads.bias if grads.bias is None or plan.splits == 1 else empty_partials(grads.bias, plan.splits)
-    first_step = None if steps is None else steps.select(3, 0)
+    first_unit = None if unit_sums is None else unit_sums.select(3, 0)
 
-    plan.launch(_backward, *arguments, holds_keys, SideGradients(*map(view, (*targets, gain, bias, first_step))))
+    plan.launch(_backward, *arguments, holds_keys, SideGradients(*map(view, (*targets, gain, bias, first_unit))))
     for result, target in zip(results, targets, strict=True):
         if result is not None and plan.splits > 1:
             merge(target, result)
     if bias is not grads.bias:
         torch.sum(bias.unflatten(2, (plan.splits, heads)), 2, out=grads.bias)
-    for result, target in ((grads.gain, gain), (grads.steps, steps)):
+    for result, target in ((grads.gain, gain), (grads.unit_sums, unit_sums)):
         if target is not None and parts > 1:
             torch.sum(target, 2, out=result)
 
@@ -133,39 +135,47 @@ def _backward(
     scale: tl.tensor,
     heads: tl.tensor,
     splits: tl.tensor,
-    HELD: tl.constexpr,
-    STEP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    place, first, target, other, begin, end = find_work(held.clouds, streamed.clouds, heads, splits, HELD, STEP)
-    if first >= place.length:
+    segment, first, target, streamed_segment, begin, end = find_work(
+        held.clouds, streamed.clouds, heads, splits, BLOCK_M, BLOCK_N
+    )
+    if first >= segment.length:
         return
-    features, partner = load_tile(held.features, place, first, HELD), load_tile(held_partner, place, first, HELD)
+    features, partner = (
+        load_tile(held.features, segment, first, BLOCK_M),
+        load_tile(held_partner, segment, first, BLOCK_M),
+    )
     # The held side runs down the tile, so that the weights feed the next products straight from registers.
-    terms, unit_weights = load_terms(held, place, first, HIDDEN, HELD, 1), load_weights(weight_pointer, HIDDEN)
+    terms, unit_weights = load_terms(held, segment, first, HIDDEN, BLOCK_M, 1), load_weights(weight_pointer, HIDDEN)
     if HOLDS_KEYS:
-        value_map = _load_value_map(upstream, place, first, HELD, 1)
+        value_map = _load_value_map(upstream, segment, first, BLOCK_M, 1)
     else:
-        normalizers = _load_normalizers(upstream, place, first, HELD, 1)
-        delta = _query_delta(upstream, partner, place, first, target.head == place.head)[:, None]
+        normalizers = _load_normalizers(upstream, segment, first, BLOCK_M, 1)
+        delta = _query_delta(upstream, partner, segment, first, target.head == segment.head)[:, None]
 
-    zeros = tl.full((HELD,), 0, tl.float32)
-    sums, value_sums, bias_sums = zero_tile(held.features, HELD), zero_tile(held_partner, HELD), zeros
-    steps = ()
+    zeros = tl.full((BLOCK_M,), 0, tl.float32)
+    acc, acc_v, acc_bias = zero_tile(held.features, BLOCK_M), zero_tile(held_partner, BLOCK_M), zeros
+    unit_sums = ()
     for _ in tl.static_range(HIDDEN):
-        steps = steps + (zeros,)
-    for start in range(begin, end, STEP):
-        x, y = load_tile(streamed.features, other, start, STEP), load_tile(streamed_partner, other, start, STEP)
-        other_terms = load_terms(streamed, other, start, HIDDEN, HELD, STEP)
+        unit_sums = unit_sums + (zeros,)
+    for start in range(begin, end, BLOCK_N):
+        x, y = (
+            load_tile(streamed.features, streamed_segment, start, BLOCK_N),
+            load_tile(streamed_partner, streamed_segment, start, BLOCK_N),
+        )
+        other_terms = load_terms(streamed, streamed_segment, start, HIDDEN, BLOCK_M, BLOCK_N)
         products = inner_products(features, x, PRECISION, SWAPPED=HOLDS_KEYS)
         grad_weights = inner_products(partner, y, PRECISION)
         if HOLDS_KEYS:
             query_terms, key_terms = other_terms, terms
-            normalizers = _load_normalizers(upstream, other, start, HELD, STEP)
-            delta = load_along(upstream.delta, other, start, HELD, STEP)
+            normalizers = _load_normalizers(upstream, streamed_segment, start, BLOCK_M, BLOCK_N)
+            delta = load_along(upstream.delta, streamed_segment, start, BLOCK_M, BLOCK_N)
         else:
             query_terms, key_terms = terms, other_terms
-            value_map = _load_value_map(upstream, other, start, HELD, STEP)
+            value_map = _load_value_map(upstream, streamed_segment, start, BLOCK_M, BLOCK_N)
         scores = score_tile(products, query_terms, key_terms, unit_weights, scale, PRECISION)
         if len(value_map) > 0:
             grad_weights = grad_weights * value_map[0] + value_map[1]
@@ -179,74 +189,74 @@ def _backward(
         grad_scores = weights * grad_weights
 
         if grads.v is not None:
-            value_sums = add_product(value_sums, weights, y, PRECISION)
+            acc_v = add_product(acc_v, weights, y, PRECISION)
         if grads.bias is not None:
-            bias_sums += tl.sum(grad_scores, 1)
+            acc_bias += tl.sum(grad_scores, 1)
         if HIDDEN > 0:
-            steps = _add_steps(steps, grad_scores, query_terms.position, key_terms.position)
+            unit_sums = _add_unit_sums(unit_sums, grad_scores, query_terms.position, key_terms.position)
         if len(other_terms.gain) > 0:
             grad_scores *= other_terms.gain[0]
-        sums = add_product(sums, grad_scores, x, PRECISION)
+        acc = add_product(acc, grad_scores, x, PRECISION)
 
-    sums = scaled(sums, scale)
+    acc = scaled(acc, scale)
     if grads.gain is not None:
-        store_column(grads.gain, target, first, row_dots(sums, load_tile(held.features, place, first, HELD)))
-        sums = scaled(sums, terms.gain[0])
-    store_tile(grads.features, target, first, sums)
+        store_column(grads.gain, target, first, row_dots(acc, load_tile(held.features, segment, first, BLOCK_M)))
+        acc = scaled(acc, terms.gain[0])
+    store_tile(grads.features, target, first, acc)
     if grads.v is not None:
-        store_tile(grads.v, target, first, value_sums)
+        store_tile(grads.v, target, first, acc_v)
     if grads.bias is not None:
-        store_column(grads.bias, target, first, bias_sums)
+        store_column(grads.bias, target, first, acc_bias)
     for unit in tl.static_range(HIDDEN):
-        pointers = row_pointers(grads.steps, target, first, HELD) + unit
-        tl.store(pointers, steps[unit], tl.arange(0, HELD) < place.length - first)
+        pointers = row_pointers(grads.unit_sums, target, first, BLOCK_M) + unit
+        tl.store(pointers, unit_sums[unit], tl.arange(0, BLOCK_M) < segment.length - first)
 
 
 @triton.jit
 def _load_normalizers(
-    upstream: Upstream, place: Place, first: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    upstream: Upstream, segment: Segment, first: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tuple:
     """What to subtract from a query's scores."""
-    normalizers = (load_along(upstream.lse, place, first, ROWS, COLUMNS),)
+    normalizers = (load_along(upstream.lse, segment, first, ROWS, COLUMNS),)
     if upstream.lse_residual is not None:
-        normalizers = normalizers + (load_along(upstream.lse_residual, place, first, ROWS, COLUMNS),)
+        normalizers = normalizers + (load_along(upstream.lse_residual, segment, first, ROWS, COLUMNS),)
     return normalizers
 
 
 @triton.jit
 def _load_value_map(
-    upstream: Upstream, place: Place, first: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    upstream: Upstream, segment: Segment, first: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tuple:
     value_map = ()
     if upstream.value_gain is not None:
         value_map = (
-            load_along(upstream.value_gain, place, first, ROWS, COLUMNS),
-            load_along(upstream.value_shift, place, first, ROWS, COLUMNS),
+            load_along(upstream.value_gain, segment, first, ROWS, COLUMNS),
+            load_along(upstream.value_shift, segment, first, ROWS, COLUMNS),
         )
     return value_map
 
 
 @triton.jit
 def _query_delta(
-    upstream: Upstream, grad_out: tl.tuple, place: Place, first: tl.tensor, is_first_split: tl.tensor
+    upstream: Upstream, grad_out: tl.tuple, segment: Segment, first: tl.tensor, is_first_split: tl.tensor
 ) -> tl.tensor:
     ROWS: tl.constexpr = grad_out[0].shape[0]
     if upstream.out is None:
-        delta = load_column(upstream.delta, place, first, ROWS, 0.0)
+        delta = load_column(upstream.delta, segment, first, ROWS, 0.0)
     else:
-        delta = row_dots(grad_out, load_tile(upstream.out, place, first, ROWS))
+        delta = row_dots(grad_out, load_tile(upstream.out, segment, first, ROWS))
         if upstream.out_residual is not None:
-            delta += row_dots(grad_out, load_tile(upstream.out_residual, place, first, ROWS))
+            delta += row_dots(grad_out, load_tile(upstream.out_residual, segment, first, ROWS))
         if upstream.grad_lse is not None:
-            delta -= load_column(upstream.grad_lse, place, first, ROWS, 0.0) * LOG2E
+            delta -= load_column(upstream.grad_lse, segment, first, ROWS, 0.0) * LOG2E
         if is_first_split:
-            store_column(upstream.delta, place, first, delta)
+            store_column(upstream.delta, segment, first, delta)
     return delta
 
 
 @triton.jit
-def _add_steps(steps: tl.tuple, grad_scores: tl.tensor, u: tl.tuple, t: tl.tuple) -> tl.tuple:
+def _add_unit_sums(unit_sums: tl.tuple, grad_scores: tl.tensor, u: tl.tuple, t: tl.tuple) -> tl.tuple:
     result = ()
-    for unit in tl.static_range(len(steps)):
-        result = result + (steps[unit] + tl.sum(grad_scores * is_active(u[unit], t[unit]), 1),)
+    for unit in tl.static_range(len(unit_sums)):
+        result = result + (unit_sums[unit] + tl.sum(grad_scores * is_active(u[unit], t[unit]), 1),)
     return result

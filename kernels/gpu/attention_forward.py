@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pointattn.kernels.gpu.clouds import Place, at_head, find_work
+from pointattn.kernels.gpu.clouds import Segment, at_head, find_work
 from pointattn.kernels.gpu.merge import empty_partials, merge
 from pointattn.kernels.gpu.plan import plan_for
 from pointattn.kernels.gpu.products import add_product, added, inner_products, scaled
@@ -40,15 +40,15 @@ _FLOAT32_TERMS = tl.constexpr(10)  # of Taylor's series, for float32's accuracy 
 
 def attend(scores: Scores, v: Tensor, exp_scores: bool, attended: Attended) -> None:
     out, out_residual, lse, lse_residual = attended
-    rest = out_residual if out_residual.numel() else None
+    residual = out_residual if out_residual.numel() else None
     plan = plan_for("forward", scores, v)
     is_split = plan.splits > 1
     results = out, lse, lse_residual
-    sums, tops, totals = [empty_partials(result, plan.splits) for result in results] if is_split else results
-    targets = map(view, (sums, None if is_split else rest, tops, totals))
+    sums, row_maxes, row_sums = [empty_partials(result, plan.splits) for result in results] if is_split else results
+    targets = map(view, (sums, None if is_split else residual, row_maxes, row_sums))
     plan.launch(_forward, *sides(scores), view(v), *targets, *position_weights(scores), exp_scores, is_split)
     if is_split:
-        merge(sums, out, totals, tops, statistics=(lse, lse_residual), out_residual=rest)
+        merge(sums, out, row_sums, row_maxes, statistics=(lse, lse_residual), out_residual=residual)
 
 
 @triton.jit(do_not_specialize=["heads", "splits"])
@@ -58,8 +58,8 @@ def _forward(
     values: View,
     out: View,
     out_residual: View,
-    lse_or_top: Column,
-    rest_or_total: Column,
+    lse_or_max: Column,
+    residual_or_sum: Column,
     weight_pointer: tl.tensor,
     HIDDEN: tl.constexpr,
     EXP_SCORES: tl.constexpr,
@@ -67,50 +67,56 @@ def _forward(
     scale: tl.tensor,
     heads: tl.tensor,
     splits: tl.tensor,
-    HELD: tl.constexpr,
-    STEP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    place, first, target, key_place, begin, end = find_work(queries.clouds, keys.clouds, heads, splits, HELD, STEP)
-    if first >= place.length:
+    segment, first, target, key_segment, begin, end = find_work(
+        queries.clouds, keys.clouds, heads, splits, BLOCK_M, BLOCK_N
+    )
+    if first >= segment.length:
         return
-    q, query_terms = load_tile(queries.features, place, first, HELD), load_terms(queries, place, first, HIDDEN, HELD, 1)
+    q, query_terms = (
+        load_tile(queries.features, segment, first, BLOCK_M),
+        load_terms(queries, segment, first, HIDDEN, BLOCK_M, 1),
+    )
     unit_weights = load_weights(weight_pointer, HIDDEN)
-    sums, total = zero_tile(values, HELD), tl.full((HELD,), 0, tl.float32)
-    top = tl.full((HELD,), 0.0 if EXP_SCORES else MASKED, tl.float32)
-    for start in range(begin, end, STEP):
-        key_terms = load_terms(keys, key_place, start, HIDDEN, HELD, STEP)
-        products = inner_products(q, load_tile(keys.features, key_place, start, STEP), PRECISION)
+    acc, row_sum = zero_tile(values, BLOCK_M), tl.full((BLOCK_M,), 0, tl.float32)
+    row_max = tl.full((BLOCK_M,), 0.0 if EXP_SCORES else MASKED, tl.float32)
+    for start in range(begin, end, BLOCK_N):
+        key_terms = load_terms(keys, key_segment, start, HIDDEN, BLOCK_M, BLOCK_N)
+        products = inner_products(q, load_tile(keys.features, key_segment, start, BLOCK_N), PRECISION)
         scores = score_tile(products, query_terms, key_terms, unit_weights, scale, PRECISION)
         scores = mask_last_tile(scores, end - start)
         if EXP_SCORES:
-            # Weights near 1 would round away all that tells the queries apart, so their 1s are added afterwards.
+            # The weights are all close to 1, and 16 bits would round their differences away. So the loop takes each
+            # weight less 1, and the plain sum of the values is added after it.
             weights = _expm1(tl.exp2(scores), _FLOAT32_TERMS if q[0].dtype == tl.float32 else 6)
-            total += tl.sum(weights, 1)
+            row_sum += tl.sum(weights, 1)
         else:
-            weights, decay, top, total = softmax_step(scores, top, total)
-            sums = scaled(sums, decay[:, None])
-        sums = add_product(sums, weights, load_tile(values, key_place, start, STEP), PRECISION)
+            weights, decay, row_max, row_sum = softmax_step(scores, row_max, row_sum)
+            acc = scaled(acc, decay[:, None])
+        acc = add_product(acc, weights, load_tile(values, key_segment, start, BLOCK_N), PRECISION)
     if HIDDEN > 0:  # a GPU's clamp drops NaN, and would silently drop the bias with it
-        total += _zero_or_nan(query_terms.position, keys.position, key_place, begin, end)
+        row_sum += _zero_or_nan(query_terms.position, keys.position, key_segment, begin, end)
     if EXP_SCORES:
-        sums, total = _add_all_values(sums, values, key_place, begin, end), total + (end - begin)
+        acc, row_sum = _add_all_values(acc, values, key_segment, begin, end), row_sum + (end - begin)
     if not IS_SPLIT:
-        sums = scaled(sums, inverse_or_zero(total)[:, None])
-        top, total = log_sum_exp(top, total)
-    store_with_residual(out, out_residual, target, first, sums)
-    store_column(lse_or_top, target, first, top)
-    store_column(rest_or_total, target, first, total)
+        acc = scaled(acc, inverse_or_zero(row_sum)[:, None])
+        row_max, row_sum = log_sum_exp(row_max, row_sum)
+    store_with_residual(out, out_residual, target, first, acc)
+    store_column(lse_or_max, target, first, row_max)
+    store_column(residual_or_sum, target, first, row_sum)
 
 
 @triton.jit
-def _zero_or_nan(u: tl.tuple, t: Column, place: Place, begin: tl.tensor, end: tl.tensor) -> tl.tensor:
+def _zero_or_nan(u: tl.tuple, t: Column, segment: Segment, begin: tl.tensor, end: tl.tensor) -> tl.tensor:
     """For each query, NaN if its position or that of any key is not finite."""
     ROWS: tl.constexpr = 2048
     of_keys = tl.full((ROWS,), 0, tl.float32)
     for start in range(begin, end, ROWS):
         for unit in tl.static_range(len(u)):
-            of_keys += 0 * load_column(t, at_head(place, unit), start, ROWS, 0.0)
+            of_keys += 0 * load_column(t, at_head(segment, unit), start, ROWS, 0.0)
     result = tl.sum(of_keys)
     for unit in tl.static_range(len(u)):
         result += tl.sum(0 * u[unit], 1)
@@ -132,12 +138,12 @@ def _expm1(x: tl.tensor, TERMS: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def _add_all_values(sums: tl.tuple, values: View, place: Place, begin: tl.tensor, end: tl.tensor) -> tl.tuple:
-    ROWS: tl.constexpr = 16  # divides every STEP, so that no row of the next split is read
+def _add_all_values(acc: tl.tuple, values: View, segment: Segment, begin: tl.tensor, end: tl.tensor) -> tl.tuple:
+    ROWS: tl.constexpr = 16  # divides every BLOCK_N, so that no row of the next split is read
     columns = zero_tile(values, ROWS)
     for start in tl.range(begin, end, ROWS, loop_unroll_factor=4):
-        columns = added(columns, load_tile(values, place, start, ROWS))
+        columns = added(columns, load_tile(values, segment, start, ROWS))
     result = ()
-    for block in tl.static_range(len(sums)):
-        result = result + (sums[block] + tl.sum(columns[block], 0)[None, :],)
+    for block in tl.static_range(len(acc)):
+        result = result + (acc[block] + tl.sum(columns[block], 0)[None, :],)
     return result

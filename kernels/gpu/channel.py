@@ -1,4 +1,4 @@
-"""The products of channel-wise attention, reading each feature once where it lies. See `pointattn.ops.channel`."""
+"""The products of channel-wise attention, which read each feature once and copy none. See `pointattn.ops.channel`."""
 
 import math
 from collections.abc import Sequence
@@ -11,7 +11,16 @@ from torch import Tensor
 
 from pointattn.interfaces import Mix
 from pointattn.kernels.gpu import device
-from pointattn.kernels.gpu.clouds import Clouds, Place, clouds_of, count_tiles, find_tile, place_of, reveal, split_range
+from pointattn.kernels.gpu.clouds import (
+    Clouds,
+    Segment,
+    clouds_of,
+    count_tiles,
+    decode,
+    find_tile,
+    segment_of,
+    split_range,
+)
 from pointattn.kernels.gpu.merge import count_splits
 from pointattn.kernels.gpu.products import narrow, precision, product
 from pointattn.kernels.gpu.tiles import tiles_for
@@ -30,11 +39,22 @@ class Matrices(NamedTuple):
 
 def gram(a: Tensor, b: Tensor, power: int, bounds: Tensor | None, moments: Tensor) -> None:
     clouds, heads, _, dim = moments.shape
-    block, step, warps, stages = tiles_for("gram", a, dim)
+    block, block_n, warps, stages = tiles_for("gram", a, dim)
     programs = clouds * heads * math.ceil(dim / block) ** 2
     splits = count_splits(programs, warps, clouds * dim, a, bounds)
     partials = moments if splits == 1 else moments.new_empty((splits, *moments.shape))
-    arguments = view(a), view(b), partials, clouds_of(a, bounds), heads, splits, power, block, step, precision(a.dtype)
+    arguments = (
+        view(a),
+        view(b),
+        partials,
+        clouds_of(a, bounds),
+        heads,
+        splits,
+        power,
+        block,
+        block_n,
+        precision(a.dtype),
+    )
     device.launch(_gram, programs * splits, a.device, *arguments, num_warps=warps, num_stages=stages)
     if splits > 1:
         torch.sum(partials, 0, out=moments)
@@ -69,31 +89,31 @@ def _gram(
     splits: tl.tensor,
     POWER: tl.constexpr,
     BLOCK: tl.constexpr,
-    STEP: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     DIM: tl.constexpr = a.width
     BLOCKS: tl.constexpr = (DIM + BLOCK - 1) // BLOCK
     block, matrix = tl.program_id(0) % (BLOCKS * BLOCKS), tl.program_id(0) // (BLOCKS * BLOCKS)
-    first_row, first_column, count = block // BLOCKS * BLOCK, block % BLOCKS * BLOCK, reveal(clouds.hidden_count)
-    place = place_of(clouds, matrix // heads % count, matrix % heads)
-    begin, end = split_range(place.length, matrix // heads // count, splits, STEP)
-    sums = tl.full((BLOCK, BLOCK), 0, tl.float32)
-    a_sums, b_sums = tl.full((STEP, BLOCK), 0, tl.float32), tl.full((STEP, BLOCK), 0, tl.float32)
-    for start in range(begin, end, STEP):
-        left = load_block(a, place, start, first_row, STEP, BLOCK)
-        right = load_block(b, place, start, first_column, STEP, BLOCK)
+    first_row, first_column, count = block // BLOCKS * BLOCK, block % BLOCKS * BLOCK, decode(clouds.encoded_count)
+    segment = segment_of(clouds, matrix // heads % count, matrix % heads)
+    begin, end = split_range(segment.length, matrix // heads // count, splits, BLOCK_N)
+    acc = tl.full((BLOCK, BLOCK), 0, tl.float32)
+    a_sums, b_sums = tl.full((BLOCK_N, BLOCK), 0, tl.float32), tl.full((BLOCK_N, BLOCK), 0, tl.float32)
+    for start in range(begin, end, BLOCK_N):
+        left = load_block(a, segment, start, first_row, BLOCK_N, BLOCK)
+        right = load_block(b, segment, start, first_column, BLOCK_N, BLOCK)
         if POWER == 0:
-            sums = product(tl.trans(left), right, sums, PRECISION)
+            acc = product(tl.trans(left), right, acc, PRECISION)
         else:
             # Using the product at once makes Triton wait for it: see `offline.refills_too_early`.
-            sums = tl.fma(product(tl.trans(left), right, None, PRECISION), 1.0, sums)
+            acc = tl.fma(product(tl.trans(left), right, None, PRECISION), 1.0, acc)
             a_sums += _power(left, POWER)
             b_sums += _power(right, POWER)
 
     target = partials + matrix.to(tl.int64) * ((DIM + 2 if POWER > 0 else DIM) * DIM)
     rows, columns = first_row + tl.arange(0, BLOCK), first_column + tl.arange(0, BLOCK)
-    tl.store(target + rows[:, None] * DIM + columns[None, :], sums, (rows < DIM)[:, None] & (columns < DIM)[None, :])
+    tl.store(target + rows[:, None] * DIM + columns[None, :], acc, (rows < DIM)[:, None] & (columns < DIM)[None, :])
     if POWER > 0:
         if first_row == first_column:
             tl.store(target + DIM * DIM + columns, tl.sum(a_sums, 0), columns < DIM)
@@ -119,11 +139,11 @@ def _mix(
     """The jobs of one program read the same rows, so only the first fetches them from memory."""
     DIM: tl.constexpr = jobs[0][0].width
     BLOCKS: tl.constexpr = (DIM + BLOCK - 1) // BLOCK
-    first_column, rest = tl.program_id(0) % BLOCKS * BLOCK, tl.program_id(0) // BLOCKS
-    place, first = find_tile(clouds, rest // heads, rest % heads, ROWS)
-    if first < place.length:
+    first_column, tile = tl.program_id(0) % BLOCKS * BLOCK, tl.program_id(0) // BLOCKS
+    segment, first = find_tile(clouds, tile // heads, tile % heads, ROWS)
+    if first < segment.length:
         for job in tl.static_range(JOBS):
-            _mix_block(*jobs[job], place, first, first_column, ROWS, BLOCK, PRECISION)
+            _mix_block(*jobs[job], segment, first, first_column, ROWS, BLOCK, PRECISION)
 
 
 @triton.jit
@@ -133,7 +153,7 @@ def _mix_block(
     matrices: Matrices,
     shifts: Matrices,
     shifted: View,
-    place: Place,
+    segment: Segment,
     first: tl.tensor,
     first_column: tl.tensor,
     ROWS: tl.constexpr,
@@ -141,29 +161,29 @@ def _mix_block(
     PRECISION: tl.constexpr,
 ) -> None:
     DEPTH: tl.constexpr = min(BLOCK, 128 * 8 // x.pointer.dtype.element_ty.primitive_bitwidth)
-    sums = tl.full((ROWS, BLOCK), 0, tl.float32)
+    acc = tl.full((ROWS, BLOCK), 0, tl.float32)
     for depth in range(0, x.width, DEPTH):
-        left = load_block(x, place, first, depth, ROWS, DEPTH)
-        right = _load_matrix(matrices, place, depth, first_column, x.width, DEPTH, BLOCK)
+        left = load_block(x, segment, first, depth, ROWS, DEPTH)
+        right = _load_matrix(matrices, segment, depth, first_column, x.width, DEPTH, BLOCK)
         if left.dtype == tl.float16:
             # Gradients of sums over a cloud lie outside float16's range, so each column is scaled into it.
             peak = tl.maximum(tl.max(tl.abs(right), 0), 1e-30)[None, :]
-            sums += product(left, narrow(right * (1 / peak), left.dtype), None, PRECISION) * peak
+            acc += product(left, narrow(right * (1 / peak), left.dtype), None, PRECISION) * peak
         else:
-            sums = product(left, narrow(right, left.dtype), sums, PRECISION)
+            acc = product(left, narrow(right, left.dtype), acc, PRECISION)
     if shifts is not None:
-        shift = _load_matrix(shifts, place, 0, first_column, x.width, 1, BLOCK)
+        shift = _load_matrix(shifts, segment, 0, first_column, x.width, 1, BLOCK)
         if shifted is None:
-            sums += shift
+            acc += shift
         else:
-            sums += shift * load_block(shifted, place, first, first_column, ROWS, BLOCK).to(tl.float32)
-    store_block(out, place, first, first_column, sums)
+            acc += shift * load_block(shifted, segment, first, first_column, ROWS, BLOCK).to(tl.float32)
+    store_block(out, segment, first, first_column, acc)
 
 
 @triton.jit
 def _load_matrix(
     source: Matrices,
-    place: Place,
+    segment: Segment,
     row: tl.tensor,
     column: tl.tensor,
     DIM: tl.constexpr,
@@ -171,6 +191,6 @@ def _load_matrix(
     COLUMNS: tl.constexpr,
 ) -> tl.tensor:
     rows, columns = row + tl.arange(0, ROWS)[:, None], column + tl.arange(0, COLUMNS)[None, :]
-    origin = source.pointer + place.cloud.to(tl.int64) * source.cloud_stride + place.head * source.head_stride
+    origin = source.pointer + segment.cloud.to(tl.int64) * source.cloud_stride + segment.head * source.head_stride
     pointers = origin + rows * source.row_stride + columns * source.column_stride
     return tl.load(pointers, (rows < DIM) & (columns < DIM), 0.0)

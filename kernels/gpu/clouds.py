@@ -6,11 +6,12 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from pointattn.kernels.gpu.triton_internals import tensor_variant
 from pointattn.scores import count_clouds
 
 
-def hide(number: int) -> int:
-    """A size as an odd number above 1, for `reveal` to read.
+def encode(number: int) -> int:
+    """Turns a size or a stride into an odd number above 1, which a kernel turns back with `decode`.
 
     Triton compiles anew when an integer is 1 or a multiple of 16, and inside a tuple it cannot be told not to.
     """
@@ -18,23 +19,23 @@ def hide(number: int) -> int:
 
 
 @triton.jit
-def reveal(hidden: tl.tensor) -> tl.tensor:
-    return (hidden >> 1) - 1
+def decode(encoded: tl.tensor) -> tl.tensor:
+    return (encoded >> 1) - 1
 
 
 class Clouds(NamedTuple):
     """A kernel argument: how the rows of (batch, rows, ...) tensors make up clouds. Build it with `clouds_of`."""
 
     bounds: Any  # None if dense
-    hidden_rows: Any
-    hidden_count: Any
+    encoded_rows: Any
+    encoded_count: Any
 
     def variant(self) -> tuple[Any, ...]:
         bounds, rows, count = self
-        return bounds is None or (bounds.dtype, bounds.data_ptr() % 16 == 0), rows < 2**31, count < 2**31
+        return bounds is None or tensor_variant(bounds), rows < 2**31, count < 2**31
 
 
-class Place(NamedTuple):
+class Segment(NamedTuple):
     """Inside a kernel: one head of one cloud."""
 
     cloud: Any
@@ -45,7 +46,7 @@ class Place(NamedTuple):
 
 
 def clouds_of(tensor: Tensor, bounds: Tensor | None) -> Clouds:
-    return Clouds(bounds, hide(tensor.shape[1]), hide(count_clouds(tensor, bounds)))
+    return Clouds(bounds, encode(tensor.shape[1]), encode(count_clouds(tensor, bounds)))
 
 
 def count_tiles(tensor: Tensor, bounds: Tensor | None, tile: int) -> int:
@@ -56,58 +57,58 @@ def count_tiles(tensor: Tensor, bounds: Tensor | None, tile: int) -> int:
 
 
 @triton.jit
-def place_of(clouds: Clouds, cloud: tl.tensor, head: tl.tensor) -> Place:
+def segment_of(clouds: Clouds, cloud: tl.tensor, head: tl.tensor) -> Segment:
     zero = tl.full((), 0, tl.int64)
     if clouds.bounds is None:
-        return Place(cloud, zero + cloud, zero, reveal(clouds.hidden_rows), head)
+        return Segment(cloud, zero + cloud, zero, decode(clouds.encoded_rows), head)
     else:
         start = tl.load(clouds.bounds + cloud)
-        return Place(cloud, zero, start, (tl.load(clouds.bounds + cloud + 1) - start).to(tl.int32), head)
+        return Segment(cloud, zero, start, (tl.load(clouds.bounds + cloud + 1) - start).to(tl.int32), head)
 
 
 @triton.jit
-def at_head(place: Place, head: tl.tensor) -> Place:
-    return Place(place.cloud, place.batch, place.start, place.length, tl.cast(head, tl.int32))
+def at_head(segment: Segment, head: tl.tensor) -> Segment:
+    return Segment(segment.cloud, segment.batch, segment.start, segment.length, tl.cast(head, tl.int32))
 
 
 @triton.jit
-def find_tile(clouds: Clouds, slot: tl.tensor, head: tl.tensor, TILE: tl.constexpr) -> tuple[Place, tl.tensor]:
+def find_tile(clouds: Clouds, slot: tl.tensor, head: tl.tensor, BLOCK_M: tl.constexpr) -> tuple[Segment, tl.tensor]:
     """A slot's cloud, and its first row within that cloud. For an idle slot that row is past the cloud's end."""
     if clouds.bounds is None:
-        tiles = (reveal(clouds.hidden_rows) + (TILE - 1)) // TILE
-        return place_of(clouds, slot // tiles, head), slot % tiles * TILE
+        tiles = (decode(clouds.encoded_rows) + (BLOCK_M - 1)) // BLOCK_M
+        return segment_of(clouds, slot // tiles, head), slot % tiles * BLOCK_M
     else:
         # Cloud c owns the slots from bounds[c] // TILE + c on, so bisection finds it without a table.
-        low, high = tl.full((), 0, tl.int32), reveal(clouds.hidden_count)
+        low, high = tl.full((), 0, tl.int32), decode(clouds.encoded_count)
         while high - low > 1:
             middle = (low + high) >> 1
-            is_at_or_after = tl.load(clouds.bounds + middle) // TILE + middle <= slot
+            is_at_or_after = tl.load(clouds.bounds + middle) // BLOCK_M + middle <= slot
             low, high = tl.where(is_at_or_after, middle, low), tl.where(is_at_or_after, high, middle)
-        place = place_of(clouds, low, head)
-        return place, (slot - low - (place.start // TILE).to(tl.int32)) * TILE
+        segment = segment_of(clouds, low, head)
+        return segment, (slot - low - (segment.start // BLOCK_M).to(tl.int32)) * BLOCK_M
 
 
 @triton.jit
-def split_range(length: tl.tensor, split: tl.tensor, splits: tl.tensor, STEP: tl.constexpr) -> tl.tuple:
-    """One of `splits` runs of whole steps that together cover `length` rows."""
-    span = (length + splits * STEP - 1) // (splits * STEP) * STEP
+def split_range(length: tl.tensor, split: tl.tensor, splits: tl.tensor, BLOCK_N: tl.constexpr) -> tl.tuple:
+    """One of `splits` runs of whole tiles that together cover `length` rows."""
+    span = (length + splits * BLOCK_N - 1) // (splits * BLOCK_N) * BLOCK_N
     begin = tl.minimum(split * span, length)
     return begin, tl.minimum(begin + span, length)
 
 
 @triton.jit
 def find_work(
-    held: Clouds, streamed: Clouds, heads: tl.tensor, splits: tl.tensor, TILE: tl.constexpr, STEP: tl.constexpr
+    held: Clouds, streamed: Clouds, heads: tl.tensor, splits: tl.tensor, BLOCK_M: tl.constexpr, BLOCK_N: tl.constexpr
 ) -> tl.tuple:
     """This program holds one tile of one side, and streams over one split of the other side of the same cloud.
 
-    Returns the held place and first row, the place of the partial results (whose heads count splits x heads), and
-    the streamed place with its range.
+    Returns the held segment and the tile's first row in it, the segment to which the results go (partial results
+    have splits x heads in place of heads), and the streamed segment with the range of its rows.
     """
     program = tl.program_id(0)
     head, split = program % heads, program // heads % splits
-    place, first = find_tile(held, program // (heads * splits), head, TILE)
-    partial = at_head(place, split * heads + head)
-    other = place_of(streamed, place.cloud, head)
-    begin, end = split_range(other.length, split, splits, STEP)
-    return place, first, partial, other, begin, end
+    segment, first = find_tile(held, program // (heads * splits), head, BLOCK_M)
+    partial = at_head(segment, split * heads + head)
+    streamed_segment = segment_of(streamed, segment.cloud, head)
+    begin, end = split_range(streamed_segment.length, split, splits, BLOCK_N)
+    return segment, first, partial, streamed_segment, begin, end

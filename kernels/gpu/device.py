@@ -9,8 +9,7 @@ import triton
 import triton.language as tl
 
 from pointattn.kernels.gpu import relaunch
-
-INTERPRETED = bool(triton.knobs.runtime.interpret)
+from pointattn.kernels.gpu.triton_internals import INTERPRETED, LAUNCH_OPTIONS
 
 # Shared memory that one program may use, in bytes, by compute capability. Other cards get the smallest.
 SHARED_BYTES = {80: 166_912, 86: 101_376, 90: 232_448, 120: 101_376}
@@ -40,7 +39,7 @@ def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **
     """Run a kernel over a one-dimensional grid, on the tensors' own device."""
     if programs == 0:
         return
-    options.setdefault("enable_fp_fusion", True)  # Triton's own default depends on its version
+    options |= LAUNCH_OPTIONS
     if INTERPRETED:
         with np.errstate(all="ignore"):  # masked lanes overflow harmlessly
             kernel[(programs,)](*arguments, **options)

@@ -86,11 +86,11 @@ def _reduce_kernel(
     for slot in tl.range(k, loop_unroll_factor=2):
         source = tl.load(index + tl.cast(slot, tl.int64) * index_slot_stride, row < rows, -1).to(tl.int64)
         present = source != -1
-        # An index out of range cannot raise without a wait for the GPU, and must not pass for a result.
+        # Raising for an index out of range would make the host wait for the GPU, so such an index reads NaN.
         readable = (source >= 0) & (source < points) & (channel < channels)
         value = tl.load(features + source * row_stride, readable, float("nan")).to(tl.float32)
         if weight is None:
-            # The first value wins, then any larger one, and the first NaN for good.
+            # A value wins if it is the first, or larger than the maximum so far. Nothing displaces a NaN.
             wins = present & ((winner < 0) | (~(value <= result) & (result == result)))
             result = tl.where(wins, value, result)
             winner = tl.where(wins, slot, winner)
@@ -115,7 +115,7 @@ def _spread_kernel(
     across = channel[None, None, :]
     cloud = tl.load(uses + begin, begin < end, 0)[:, None, None] // K // queries
     grad += cloud * (batch_stride - queries.to(tl.int64) * row_stride) + across * channel_stride
-    total = tl.full((ROWS, USES, CHANNELS), 0, tl.float32)
+    acc = tl.full((ROWS, USES, CHANNELS), 0, tl.float32)
     for done in range(0, tl.max(end - begin), USES):
         position = begin[:, None, None] + done + tl.arange(0, USES)[None, :, None]
         used = position < end[:, None, None]
@@ -123,8 +123,8 @@ def _spread_kernel(
         value = tl.load(grad + use // K * row_stride, used & (across < channels), 0).to(tl.float32)
         if weight is None:
             winner = tl.load(winners + use // K * channels + across, used & (across < channels), 0)
-            total += tl.where(winner.to(tl.int32) == (use % K).to(tl.int32), value, 0)
+            acc += tl.where(winner.to(tl.int32) == (use % K).to(tl.int32), value, 0)
         else:
-            total += value * tl.load(weight + use, used, 0)
+            acc += value * tl.load(weight + use, used, 0)
     inside = (row[:, None] < rows) & (channel[None, :] < channels)
-    tl.store(out + row[:, None] * channels + channel[None, :], tl.sum(total, 1), inside)
+    tl.store(out + row[:, None] * channels + channel[None, :], tl.sum(acc, 1), inside)

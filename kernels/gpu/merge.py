@@ -21,9 +21,9 @@ from pointattn.kernels.gpu.views import (
 )
 from pointattn.scores import count_clouds
 
-# Warps on each processor: enough to leave a launch whole, and what a split one aims for.
+# A launch with fewer warps for each processor than the first number is split until it has about the second.
 _ENOUGH_WARPS, _FULL_WARPS = 6, 16
-_RAGGEDNESS = 8
+_RAGGEDNESS = 8  # how many times more programs a pack is given
 _MAX_SPLITS = 256  # the merge walks them one by one
 # A split streams at least this many rows, to repay its start, and this many times the rows that it holds, so that
 # the partial results stay smaller than the inputs.
@@ -53,8 +53,8 @@ def empty_partials(result: Tensor, splits: int) -> Tensor:
 def merge(
     partials: Tensor,
     out: Tensor,
-    totals: Tensor | None = None,
-    tops: Tensor | None = None,
+    row_sums: Tensor | None = None,
+    row_maxes: Tensor | None = None,
     statistics: tuple[Tensor, ...] = (),
     out_residual: Tensor | None = None,
     eps: float = 0.0,
@@ -62,11 +62,18 @@ def merge(
 ) -> None:
     """Sums partial results into `out`.
 
-    With `totals` it divides by their sum, plus `eps` and at least `least_divisor`, and writes that sum to
-    `statistics`. With `tops` as well, the partials are pieces of a softmax and the statistics its `log_sum_exp`.
+    With `row_sums` it divides by their sum, plus `eps` and at least `least_divisor`, and writes that sum to
+    `statistics`. With `row_maxes` as well, the partials are pieces of a softmax and the statistics its `log_sum_exp`.
     """
     heads = out.shape[2]
-    arguments = view(partials), view(totals), view(tops), view(out), view(out_residual), tuple(map(view, statistics))
+    arguments = (
+        view(partials),
+        view(row_sums),
+        view(row_maxes),
+        view(out),
+        view(out_residual),
+        tuple(map(view, statistics)),
+    )
     sizes = clouds_of(out, None), heads, partials.shape[2] // heads
     programs = count_tiles(out, None, _ROWS) * heads
     device.launch(_merge, programs, out.device, *arguments, *sizes, eps, least_divisor, _ROWS, num_warps=2)
@@ -75,8 +82,8 @@ def merge(
 @triton.jit(do_not_specialize=["heads", "splits"])
 def _merge(
     partials: View,
-    totals: Column,
-    tops: Column,
+    row_sums: Column,
+    row_maxes: Column,
     out: View,
     out_residual: View,
     statistics: tl.tuple,
@@ -87,26 +94,26 @@ def _merge(
     least_divisor: tl.tensor,
     ROWS: tl.constexpr,
 ) -> None:
-    place, first = find_tile(clouds, tl.program_id(0) // heads, tl.program_id(0) % heads, ROWS)
-    sums, top, total = zero_tile(out, ROWS), tl.full((ROWS,), MASKED, tl.float32), tl.full((ROWS,), 0, tl.float32)
+    segment, first = find_tile(clouds, tl.program_id(0) // heads, tl.program_id(0) % heads, ROWS)
+    acc, row_max, row_sum = zero_tile(out, ROWS), tl.full((ROWS,), MASKED, tl.float32), tl.full((ROWS,), 0, tl.float32)
     # Unrolling keeps several loads in flight.
     for split in tl.range(splits, loop_unroll_factor=8):
-        part = at_head(place, split * heads + place.head)
+        part = at_head(segment, split * heads + segment.head)
         tile, weight = load_tile(partials, part, first, ROWS), tl.full((ROWS,), 1, tl.float32)
-        if tops is not None:
-            part_top = load_column(tops, part, first, ROWS, 0.0)
-            new_top = tl.maximum(top, part_top)
-            decay, weight = tl.exp2(top - safe_shift(new_top)), tl.exp2(part_top - safe_shift(new_top))
-            sums, total, top = scaled(sums, decay[:, None]), total * decay, new_top
-        if totals is not None:
-            total += weight * load_column(totals, part, first, ROWS, 0.0)
-        sums = added(sums, scaled(tile, weight[:, None]))
-    if totals is not None:
-        sums = scaled(sums, inverse_or_zero(tl.where(total < least_divisor, least_divisor, total + eps))[:, None])
-        if tops is None:
-            store_column(statistics[0], place, first, total)
+        if row_maxes is not None:
+            part_max = load_column(row_maxes, part, first, ROWS, 0.0)
+            new_max = tl.maximum(row_max, part_max)
+            decay, weight = tl.exp2(row_max - safe_shift(new_max)), tl.exp2(part_max - safe_shift(new_max))
+            acc, row_sum, row_max = scaled(acc, decay[:, None]), row_sum * decay, new_max
+        if row_sums is not None:
+            row_sum += weight * load_column(row_sums, part, first, ROWS, 0.0)
+        acc = added(acc, scaled(tile, weight[:, None]))
+    if row_sums is not None:
+        acc = scaled(acc, inverse_or_zero(tl.where(row_sum < least_divisor, least_divisor, row_sum + eps))[:, None])
+        if row_maxes is None:
+            store_column(statistics[0], segment, first, row_sum)
         else:
-            lse, lse_residual = log_sum_exp(top, total)
-            store_column(statistics[0], place, first, lse)
-            store_column(statistics[1], place, first, lse_residual)
-    store_with_residual(out, out_residual, place, first, sums)
+            lse, lse_residual = log_sum_exp(row_max, row_sum)
+            store_column(statistics[0], segment, first, lse)
+            store_column(statistics[1], segment, first, lse_residual)
+    store_with_residual(out, out_residual, segment, first, acc)

@@ -1,17 +1,12 @@
 """Compiling the kernels for a GPU that is not there, to learn what they would need on it."""
 
 import re
-import subprocess
-import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 from unittest import mock
 
-import triton
-from triton.backends.compiler import GPUTarget
-
-from pointattn.kernels.gpu import device
+from pointattn.kernels.gpu import device, triton_internals
 
 
 class Footprint(NamedTuple):
@@ -22,34 +17,13 @@ class Footprint(NamedTuple):
     spilled_bytes: int
 
 
-class _AbsentDriver:
-    def __init__(self, capability: int) -> None:
-        self.capability = capability
-
-    def get_current_device(self) -> int:
-        return self.capability  # Triton keeps one cache for each device
-
-    def get_current_stream(self, _device: int) -> int:
-        return 0
-
-    def get_current_target(self) -> GPUTarget:
-        return GPUTarget("cuda", self.capability, 32)
-
-
 @contextmanager
 def compiling_for(capability: int, processors: int = 132) -> Iterator[list[Any]]:
     """Inside, launchers given CPU tensors compile their kernels and run nothing. Yields the compiled kernels."""
     if device.INTERPRETED:
         raise RuntimeError("compiling needs a process without TRITON_INTERPRET")
-    compiled: list[Any] = []
-    run = triton.JITFunction.run
-
-    def compile_only(kernel: Any, *arguments: Any, **options: Any) -> None:
-        compiled.append(run(kernel, *arguments, **{**options, "warmup": True}))
-
     with (
-        mock.patch.object(triton.runtime.driver, "_active", _AbsentDriver(capability)),
-        mock.patch.object(triton.JITFunction, "run", compile_only),
+        triton_internals.compile_only(capability) as compiled,
         mock.patch.object(device, "card", return_value=device.Card(capability, processors)),
         mock.patch("pointattn.backend.triton_obstacle", return_value=None),
     ):
@@ -58,13 +32,13 @@ def compiling_for(capability: int, processors: int = 132) -> Iterator[list[Any]]
 
 def footprint(kernel: Any) -> Footprint:
     """The resources of a kernel from `compiling_for`."""
-    usage = dict(re.findall(r"(REG|STACK):(\d+)", _dump(kernel, "-res-usage")))
+    usage = dict(re.findall(r"(REG|STACK):(\d+)", triton_internals.disassemble(kernel)))
     return Footprint(kernel.metadata.shared, int(usage["REG"]), int(usage["STACK"]))
 
 
 def main_loop(kernel: Any) -> list[str]:
     """The machine instructions, by name, of a kernel's longest loop that uses tensor cores."""
-    listing = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+\s+)?(\w+)(.*?);", _dump(kernel, "-sass"))
+    listing = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+\s+)?(\w+)(.*?);", triton_internals.disassemble(kernel))
     loops = []
     for end, name, operands in listing:
         if name == "BRA":
@@ -79,7 +53,7 @@ def refills_too_early(kernel: Any) -> bool:
     On sm_90 Triton lets a product run on into the next step, for which its operands need a buffer per stage. It gives
     them one fewer if anything else reads them too.
     """
-    code = kernel.asm["ttgir"]
+    code = triton_internals.gpu_ir(kernel)
     sources = dict(re.findall(r"(%\w+) = ttg.memdesc_\w+ (%\w+)", code))
     buffers = dict(re.findall(r"(%\w+) = ttg.local_alloc : \(\) -> !ttg.memdesc<(\d+)x", code))
     for operands in re.findall(r"warp_group_dot_wait (.*) {pendings = [1-9]", code):
@@ -89,10 +63,3 @@ def refills_too_early(kernel: Any) -> bool:
             if name in buffers and int(buffers[name]) < kernel.metadata.num_stages:
                 return True
     return False
-
-
-def _dump(kernel: Any, option: str) -> str:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
-        binary.write(kernel.asm["cubin"])
-        binary.flush()
-        return subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, option, binary.name], text=True)

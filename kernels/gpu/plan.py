@@ -21,9 +21,9 @@ class Plan(NamedTuple):
     splits: int
 
     def launch(self, kernel: Any, *arguments: Any) -> None:
-        """Launches a kernel whose parameters end in `scale, heads, splits, HELD, STEP, PRECISION`."""
-        q, (held, step, warps, stages) = self.scores.q, self.tiles
-        common = self.scores.scale, q.shape[2], self.splits, held, step, precision(q.dtype)
+        """Launches a kernel whose parameters end in `scale, heads, splits, BLOCK_M, BLOCK_N, PRECISION`."""
+        q, (block_m, block_n, warps, stages) = self.scores.q, self.tiles
+        common = self.scores.scale, q.shape[2], self.splits, block_m, block_n, precision(q.dtype)
         device.launch(kernel, self.programs, q.device, *arguments, *common, num_warps=warps, num_stages=stages)
 
 
@@ -35,14 +35,14 @@ def plan_one_tile(kernel: str, scores: Scores, v: Tensor) -> Plan | None:
     """A plan that holds all keys of a cloud in one tile, if they fit."""
     width, keys = max(scores.q.shape[3], v.shape[3]), scores.k.shape[1]
     tiles = tiles_for(kernel, v, width)
-    if scores.key_bounds is not None or not 0 < keys <= tiles.held:
+    if scores.key_bounds is not None or not 0 < keys <= tiles.block_m:
         return None
-    return _plan(tiles._replace(held=max(16, 1 << (keys - 1).bit_length())), scores, holds_keys=True, may_split=True)
+    return _plan(tiles._replace(block_m=max(16, 1 << (keys - 1).bit_length())), scores, holds_keys=True, may_split=True)
 
 
 def _plan(tiles: Tiles, scores: Scores, holds_keys: bool, may_split: bool) -> Plan:
     queries, keys = (scores.q, scores.query_bounds), (scores.k, scores.key_bounds)
     (held, bounds), streamed = (keys, queries) if holds_keys else (queries, keys)
-    programs = count_tiles(held, bounds, tiles.held) * held.shape[2]
+    programs = count_tiles(held, bounds, tiles.block_m) * held.shape[2]
     splits = count_splits(programs, tiles.warps, held.shape[0] * held.shape[1], *streamed) if may_split else 1
     return Plan(scores, tiles, programs * splits, splits)

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pointattn.kernels.gpu.attention_backward import Upstream, score_gradients
-from pointattn.kernels.gpu.clouds import Place, find_work
+from pointattn.kernels.gpu.clouds import Segment, find_work
 from pointattn.kernels.gpu.merge import empty_partials, merge
 from pointattn.kernels.gpu.plan import plan_for, plan_one_tile
 from pointattn.kernels.gpu.products import add_product, inner_products, narrow, row_dots, scaled
@@ -87,20 +87,25 @@ def _gain(saved: Saved, mass: tl.tensor, eps: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _value_map(saved: Saved, place: Place, first: tl.tensor, eps: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
-    gain = _gain(saved, load_column(saved.mass, place, first, ROWS, 1.0), eps)
-    pooled, grad_pooled = load_tile(saved.pooled, place, first, ROWS), load_tile(saved.grad_pooled, place, first, ROWS)
+def _value_map(saved: Saved, segment: Segment, first: tl.tensor, eps: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    gain = _gain(saved, load_column(saved.mass, segment, first, ROWS, 1.0), eps)
+    pooled, grad_pooled = (
+        load_tile(saved.pooled, segment, first, ROWS),
+        load_tile(saved.grad_pooled, segment, first, ROWS),
+    )
     shift = -gain * row_dots(pooled, grad_pooled)
     if saved.grad_mass is not None:
-        shift += load_column(saved.grad_mass, place, first, ROWS, 0.0)
+        shift += load_column(saved.grad_mass, segment, first, ROWS, 0.0)
     return gain, shift
 
 
 @triton.jit
-def _hard_grad_values(saved: Saved, place: Place, first: tl.tensor, token_place: Place, ROWS: tl.constexpr) -> tl.tuple:
-    index = load_column(saved.choice, place, first, ROWS, 0)
-    gain = _gain(saved, tl.load(picked_pointers(saved.mass, token_place, index)), 0.0)
-    return scaled(pick_rows(saved.grad_pooled, token_place, index), gain[:, None])
+def _hard_grad_values(
+    saved: Saved, segment: Segment, first: tl.tensor, token_segment: Segment, ROWS: tl.constexpr
+) -> tl.tuple:
+    index = load_column(saved.choice, segment, first, ROWS, 0)
+    gain = _gain(saved, tl.load(picked_pointers(saved.mass, token_segment, index)), 0.0)
+    return scaled(pick_rows(saved.grad_pooled, token_segment, index), gain[:, None])
 
 
 @triton.jit(do_not_specialize=["heads", "splits"])
@@ -114,14 +119,14 @@ def _write_value_map(
     scale: tl.tensor,
     heads: tl.tensor,
     splits: tl.tensor,
-    HELD: tl.constexpr,
-    STEP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    place, first, _, _, _, _ = find_work(tokens.clouds, points.clouds, heads, splits, HELD, STEP)
-    gain, shift = _value_map(saved, place, first, eps, HELD)
-    store_column(gains, place, first, gain)
-    store_column(shifts, place, first, shift)
+    segment, first, _, _, _, _ = find_work(tokens.clouds, points.clouds, heads, splits, BLOCK_M, BLOCK_N)
+    gain, shift = _value_map(saved, segment, first, eps, BLOCK_M)
+    store_column(gains, segment, first, gain)
+    store_column(shifts, segment, first, shift)
 
 
 @triton.jit(do_not_specialize=["heads", "splits"])
@@ -136,30 +141,35 @@ def _spread(
     scale: tl.tensor,
     heads: tl.tensor,
     splits: tl.tensor,
-    HELD: tl.constexpr,
-    STEP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """The values' gradient, and each point's mean of the assignment's gradient."""
-    place, first, _, token_place, begin, end = find_work(points.clouds, tokens.clouds, heads, splits, HELD, STEP)
-    if first >= place.length:
+    segment, first, _, token_segment, begin, end = find_work(
+        points.clouds, tokens.clouds, heads, splits, BLOCK_M, BLOCK_N
+    )
+    if first >= segment.length:
         return
-    k, lse = load_tile(points.features, place, first, HELD), load_column(saved.lse, place, first, HELD, -MASKED)
-    sums, delta = zero_tile(saved.v, HELD), tl.full((HELD,), 0, tl.float32)
-    for start in range(begin, end, STEP):
+    k, lse = (
+        load_tile(points.features, segment, first, BLOCK_M),
+        load_column(saved.lse, segment, first, BLOCK_M, -MASKED),
+    )
+    acc, delta = zero_tile(saved.v, BLOCK_M), tl.full((BLOCK_M,), 0, tl.float32)
+    for start in range(begin, end, BLOCK_N):
         q, terms = (
-            load_tile(tokens.features, token_place, start, STEP),
-            load_terms(tokens, token_place, start, 0, HELD, STEP),
+            load_tile(tokens.features, token_segment, start, BLOCK_N),
+            load_terms(tokens, token_segment, start, 0, BLOCK_M, BLOCK_N),
         )
         weights = tl.exp2(mask_last_tile(assignment_scores(k, q, terms, scale, PRECISION), end - start) - lse[:, None])
-        delta += tl.sum(weights * load_along(shifts, token_place, start, HELD, STEP), 1)
-        weights *= load_along(gains, token_place, start, HELD, STEP)
-        sums = add_product(sums, weights, load_tile(saved.grad_pooled, token_place, start, STEP), PRECISION)
-    store_column(deltas, place, first, delta + row_dots(sums, load_tile(saved.v, place, first, HELD)))
+        delta += tl.sum(weights * load_along(shifts, token_segment, start, BLOCK_M, BLOCK_N), 1)
+        weights *= load_along(gains, token_segment, start, BLOCK_M, BLOCK_N)
+        acc = add_product(acc, weights, load_tile(saved.grad_pooled, token_segment, start, BLOCK_N), PRECISION)
+    store_column(deltas, segment, first, delta + row_dots(acc, load_tile(saved.v, segment, first, BLOCK_M)))
     if saved.choice is None:
-        store_tile(grad_values, place, first, sums)
+        store_tile(grad_values, segment, first, acc)
     else:
-        store_tile(grad_values, place, first, _hard_grad_values(saved, place, first, token_place, HELD))
+        store_tile(grad_values, segment, first, _hard_grad_values(saved, segment, first, token_segment, BLOCK_M))
 
 
 @triton.jit(do_not_specialize=["heads", "splits"])
@@ -175,36 +185,46 @@ def _backward_one_tile(
     scale: tl.tensor,
     heads: tl.tensor,
     splits: tl.tensor,
-    HELD: tl.constexpr,
-    STEP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    place, first, target, point_place, begin, end = find_work(tokens.clouds, points.clouds, heads, splits, HELD, STEP)
-    if first >= place.length:
+    segment, first, target, point_segment, begin, end = find_work(
+        tokens.clouds, points.clouds, heads, splits, BLOCK_M, BLOCK_N
+    )
+    if first >= segment.length:
         return
-    q, terms = load_tile(tokens.features, place, first, HELD), load_terms(tokens, place, first, 0, STEP, HELD)
-    grad_pooled = load_tile(saved.grad_pooled, place, first, HELD)
-    gain, shift = _value_map(saved, place, first, eps, HELD)
-    token_sums, bias_sums = zero_tile(tokens.features, HELD), tl.full((STEP, HELD), 0, tl.float32)
-    for start in range(begin, end, STEP):
-        k, v = load_tile(points.features, point_place, start, STEP), load_tile(saved.v, point_place, start, STEP)
-        lse = load_column(saved.lse, point_place, start, STEP, -MASKED)
-        weights = tl.exp2(mask_last_tile(assignment_scores(k, q, terms, scale, PRECISION), place.length) - lse[:, None])
+    q, terms = (
+        load_tile(tokens.features, segment, first, BLOCK_M),
+        load_terms(tokens, segment, first, 0, BLOCK_N, BLOCK_M),
+    )
+    grad_pooled = load_tile(saved.grad_pooled, segment, first, BLOCK_M)
+    gain, shift = _value_map(saved, segment, first, eps, BLOCK_M)
+    acc_tokens, acc_bias = zero_tile(tokens.features, BLOCK_M), tl.full((BLOCK_N, BLOCK_M), 0, tl.float32)
+    for start in range(begin, end, BLOCK_N):
+        k, v = (
+            load_tile(points.features, point_segment, start, BLOCK_N),
+            load_tile(saved.v, point_segment, start, BLOCK_N),
+        )
+        lse = load_column(saved.lse, point_segment, start, BLOCK_N, -MASKED)
+        weights = tl.exp2(
+            mask_last_tile(assignment_scores(k, q, terms, scale, PRECISION), segment.length) - lse[:, None]
+        )
         shares = weights
         if saved.choice is not None:
-            index = load_column(saved.choice, point_place, start, STEP, 0).to(tl.int32)
-            shares = tl.where(index[:, None] == tl.arange(0, HELD)[None, :], 1.0, 0.0)
-        grad_v = add_product(zero_tile(saved.v, STEP), shares * gain[None, :], grad_pooled, PRECISION)
-        store_tile(grad_values, point_place, start, grad_v)
+            index = load_column(saved.choice, point_segment, start, BLOCK_N, 0).to(tl.int32)
+            shares = tl.where(index[:, None] == tl.arange(0, BLOCK_M)[None, :], 1.0, 0.0)
+        grad_v = add_product(zero_tile(saved.v, BLOCK_N), shares * gain[None, :], grad_pooled, PRECISION)
+        store_tile(grad_values, point_segment, start, grad_v)
 
         grad_scores = weights * (inner_products(v, grad_pooled, PRECISION) * gain[None, :] + shift[None, :])
         grad_scores -= weights * tl.sum(grad_scores, 1)[:, None]
         if bias_parts is not None:
-            bias_sums += grad_scores
+            acc_bias += grad_scores
         grad_products = narrow(grad_scores * scale, k[0].dtype)
-        grad_k = add_product(zero_tile(points.features, STEP), grad_products, q, PRECISION)
-        store_tile(grad_points, point_place, start, grad_k)
-        token_sums = add_product(token_sums, tl.trans(grad_products), k, PRECISION)
-    store_tile(token_parts, target, first, token_sums)
+        grad_k = add_product(zero_tile(points.features, BLOCK_N), grad_products, q, PRECISION)
+        store_tile(grad_points, point_segment, start, grad_k)
+        acc_tokens = add_product(acc_tokens, tl.trans(grad_products), k, PRECISION)
+    store_tile(token_parts, target, first, acc_tokens)
     if bias_parts is not None:
-        store_column(bias_parts, target, first, tl.sum(bias_sums, 0))
+        store_column(bias_parts, target, first, tl.sum(acc_bias, 0))

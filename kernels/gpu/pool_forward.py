@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pointattn.kernels.gpu.clouds import Place, find_work
+from pointattn.kernels.gpu.clouds import Segment, find_work
 from pointattn.kernels.gpu.merge import empty_partials, merge
 from pointattn.kernels.gpu.plan import Plan, plan_for, plan_one_tile
 from pointattn.kernels.gpu.products import add_product, narrow, scaled
@@ -68,26 +68,26 @@ def _partial_sums(
 
 
 @triton.jit
-def _first_largest(scores: tl.tensor, top: tl.tensor) -> tl.tensor:
-    """Each row's first column that holds `top`, or 0 in a row of NaN."""
+def _first_largest(scores: tl.tensor, row_max: tl.tensor) -> tl.tensor:
+    """Each row's first column that holds `row_max`, or 0 in a row of NaN."""
     COLUMNS: tl.constexpr = scores.shape[1]
-    return tl.min(tl.where(scores == top[:, None], tl.arange(0, COLUMNS)[None, :], COLUMNS), 1) % COLUMNS
+    return tl.min(tl.where(scores == row_max[:, None], tl.arange(0, COLUMNS)[None, :], COLUMNS), 1) % COLUMNS
 
 
 @triton.jit
 def _store_assignment(
     lse: Column,
     index: Column,
-    place: Place,
+    segment: Segment,
     first: tl.tensor,
-    top: tl.tensor,
-    total: tl.tensor,
+    row_max: tl.tensor,
+    row_sum: tl.tensor,
     choice: tl.tensor,
     tokens: tl.tensor,
 ) -> None:
-    store_column(lse, place, first, log_sum_exp(top, total)[0])
+    store_column(lse, segment, first, log_sum_exp(row_max, row_sum)[0])
     if index is not None:
-        store_column(index, place, first, tl.where(choice < tokens, choice, 0))
+        store_column(index, segment, first, tl.where(choice < tokens, choice, 0))
 
 
 @triton.jit(do_not_specialize=["heads", "splits"])
@@ -99,28 +99,30 @@ def _assign(
     scale: tl.tensor,
     heads: tl.tensor,
     splits: tl.tensor,
-    HELD: tl.constexpr,
-    STEP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
     """Each point's log-sum-exp over the tokens and, with `index`, its likeliest token."""
-    place, first, _, token_place, begin, end = find_work(points.clouds, tokens.clouds, heads, splits, HELD, STEP)
-    if first >= place.length:
+    segment, first, _, token_segment, begin, end = find_work(
+        points.clouds, tokens.clouds, heads, splits, BLOCK_M, BLOCK_N
+    )
+    if first >= segment.length:
         return
-    k = load_tile(points.features, place, first, HELD)
-    top, total = tl.full((HELD,), MASKED, tl.float32), tl.full((HELD,), 0, tl.float32)
-    choice = tl.full((HELD,), 0, tl.int32)
-    for start in range(begin, end, STEP):
+    k = load_tile(points.features, segment, first, BLOCK_M)
+    row_max, row_sum = tl.full((BLOCK_M,), MASKED, tl.float32), tl.full((BLOCK_M,), 0, tl.float32)
+    choice = tl.full((BLOCK_M,), 0, tl.int32)
+    for start in range(begin, end, BLOCK_N):
         q, terms = (
-            load_tile(tokens.features, token_place, start, STEP),
-            load_terms(tokens, token_place, start, 0, HELD, STEP),
+            load_tile(tokens.features, token_segment, start, BLOCK_N),
+            load_terms(tokens, token_segment, start, 0, BLOCK_M, BLOCK_N),
         )
         scores = mask_last_tile(assignment_scores(k, q, terms, scale, PRECISION), end - start)
-        step = softmax_step(scores, top, total)
+        _weights, _decay, new_max, row_sum = softmax_step(scores, row_max, row_sum)
         if index is not None:
-            choice = tl.where(step[2] > top, start + _first_largest(scores, step[2]), choice)
-        top, total = step[2], step[3]
-    _store_assignment(lse, index, place, first, top, total, choice, end)
+            choice = tl.where(new_max > row_max, start + _first_largest(scores, new_max), choice)
+        row_max = new_max
+    _store_assignment(lse, index, segment, first, row_max, row_sum, choice, end)
 
 
 @triton.jit(do_not_specialize=["heads", "splits"])
@@ -136,46 +138,48 @@ def _pool(
     scale: tl.tensor,
     heads: tl.tensor,
     splits: tl.tensor,
-    HELD: tl.constexpr,
-    STEP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    place, first, target, point_place, begin, end = find_work(tokens.clouds, points.clouds, heads, splits, HELD, STEP)
-    if first >= place.length:
+    segment, first, target, point_segment, begin, end = find_work(
+        tokens.clouds, points.clouds, heads, splits, BLOCK_M, BLOCK_N
+    )
+    if first >= segment.length:
         return
-    # Lifts small weights clear of float16's underflow: a token that no point favours is still their mean.
+    # A token that no point favours has tiny weights. Scaling them up keeps them from underflowing in float16.
     LIFT: tl.constexpr = 2.0**15 if values.pointer.dtype.element_ty == tl.float16 else 1.0
-    q, token_ids = load_tile(tokens.features, place, first, HELD), first + tl.arange(0, HELD)
+    q, token_ids = load_tile(tokens.features, segment, first, BLOCK_M), first + tl.arange(0, BLOCK_M)
     # A softmax is cheapest with the tokens across the tile, and the product with the values with the tokens down it.
-    terms = load_terms(tokens, place, first, 0, STEP if ASSIGNS else HELD, HELD if ASSIGNS else 1)
-    sums, mass = zero_tile(values, HELD), tl.full((STEP, HELD) if ASSIGNS else (HELD,), 0, tl.float32)
-    for start in range(begin, end, STEP):
+    terms = load_terms(tokens, segment, first, 0, BLOCK_N if ASSIGNS else BLOCK_M, BLOCK_M if ASSIGNS else 1)
+    acc, mass = zero_tile(values, BLOCK_M), tl.full((BLOCK_N, BLOCK_M) if ASSIGNS else (BLOCK_M,), 0, tl.float32)
+    for start in range(begin, end, BLOCK_N):
         if ASSIGNS:
-            k = load_tile(points.features, point_place, start, STEP)
-            scores = mask_last_tile(assignment_scores(k, q, terms, scale, PRECISION), place.length)
-            nothing = tl.full((STEP,), MASKED, tl.float32)
-            weights, _, top, total = softmax_step(scores, nothing, tl.full((STEP,), 0, tl.float32))
-            choice = _first_largest(scores, top)
-            _store_assignment(lse, index, point_place, start, top, total, choice, place.length)
-            is_point = tl.arange(0, STEP) < end - start
+            k = load_tile(points.features, point_segment, start, BLOCK_N)
+            scores = mask_last_tile(assignment_scores(k, q, terms, scale, PRECISION), segment.length)
+            nothing = tl.full((BLOCK_N,), MASKED, tl.float32)
+            weights, _, row_max, row_sum = softmax_step(scores, nothing, tl.full((BLOCK_N,), 0, tl.float32))
+            choice = _first_largest(scores, row_max)
+            _store_assignment(lse, index, point_segment, start, row_max, row_sum, choice, segment.length)
+            is_point = tl.arange(0, BLOCK_N) < end - start
             if index is None:
-                weights *= tl.where(is_point, LIFT * inverse_or_zero(total), 0.0)[:, None]
+                weights *= tl.where(is_point, LIFT * inverse_or_zero(row_sum), 0.0)[:, None]
             else:
                 weights = tl.where(tl.where(is_point, choice, -1)[:, None] == token_ids[None, :], LIFT, 0.0)
             mass += weights
             weights = tl.trans(narrow(weights, values.pointer.dtype.element_ty))
         else:
             if index is None:
-                k = load_tile(points.features, point_place, start, STEP)
+                k = load_tile(points.features, point_segment, start, BLOCK_N)
                 scores = assignment_scores(q, k, terms, scale, PRECISION, SWAPPED=True)
-                scores -= load_along(lse, point_place, start, HELD, STEP)
+                scores -= load_along(lse, point_segment, start, BLOCK_M, BLOCK_N)
                 weights = LIFT * tl.exp2(mask_last_tile(scores, end - start))
             else:
-                is_chosen = token_ids[:, None] == load_along(index, point_place, start, HELD, STEP).to(tl.int32)
-                weights = tl.where(is_chosen & (tl.arange(0, STEP) < end - start)[None, :], LIFT, 0.0)
+                is_chosen = token_ids[:, None] == load_along(index, point_segment, start, BLOCK_M, BLOCK_N).to(tl.int32)
+                weights = tl.where(is_chosen & (tl.arange(0, BLOCK_N) < end - start)[None, :], LIFT, 0.0)
             mass += tl.sum(weights, 1)
-        sums = add_product(sums, weights, load_tile(values, point_place, start, STEP), PRECISION)
-    store_tile(partial_sums, target, first, scaled(sums, 1 / LIFT))
+        acc = add_product(acc, weights, load_tile(values, point_segment, start, BLOCK_N), PRECISION)
+    store_tile(partial_sums, target, first, scaled(acc, 1 / LIFT))
     store_column(partial_mass, target, first, (tl.sum(mass, 0) if ASSIGNS else mass) * (1 / LIFT))
 
 
@@ -189,10 +193,12 @@ def _gather(
     scale: tl.tensor,
     heads: tl.tensor,
     splits: tl.tensor,
-    HELD: tl.constexpr,
-    STEP: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
     PRECISION: tl.constexpr,
 ) -> None:
-    place, first, _, token_place, _, _ = find_work(points.clouds, tokens.clouds, heads, splits, HELD, STEP)
-    if first < place.length:
-        store_tile(out, place, first, pick_rows(token_values, token_place, load_column(index, place, first, HELD, 0)))
+    segment, first, _, token_segment, _, _ = find_work(points.clouds, tokens.clouds, heads, splits, BLOCK_M, BLOCK_N)
+    if first < segment.length:
+        store_tile(
+            out, segment, first, pick_rows(token_values, token_segment, load_column(index, segment, first, BLOCK_M, 0))
+        )

@@ -30,11 +30,11 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def product(a: tl.tensor, b: tl.tensor, sums: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
-    """`sums + a @ b` in float32, for operands of one dtype. `sums` may be None."""
+def product(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """`acc + a @ b` in float32, for operands of one dtype. `acc` may be None."""
     if _INTERPRETED:  # its products in bfloat16 are wrong
         a, b = a.to(tl.float32), b.to(tl.float32)
-    return tl.dot(a, b, sums, input_precision=PRECISION)
+    return tl.dot(a, b, acc, input_precision=PRECISION)
 
 
 @triton.jit
@@ -57,11 +57,11 @@ def _halves(tile: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
-def _add_inner_products(sums: tl.tensor, rows: tl.tuple, columns: tl.tuple, PRECISION: tl.constexpr) -> tl.tensor:
-    sums = product(rows[0], tl.trans(columns[0]), sums, PRECISION)
+def _add_inner_products(acc: tl.tensor, rows: tl.tuple, columns: tl.tuple, PRECISION: tl.constexpr) -> tl.tensor:
+    acc = product(rows[0], tl.trans(columns[0]), acc, PRECISION)
     if len(rows) == 2:
-        sums = product(rows[1], tl.trans(columns[1]), sums, PRECISION)
-    return sums
+        acc = product(rows[1], tl.trans(columns[1]), acc, PRECISION)
+    return acc
 
 
 @triton.jit
@@ -73,17 +73,17 @@ def inner_products(
         a_high, a_low, a_factor = _halves(rows)
         b_high, b_low, b_factor = _halves(columns)
         if SWAPPED:
-            sums = _add_inner_products(_add_inner_products(None, a_high, b_low, "tf32"), a_low, b_high, "tf32")
+            acc = _add_inner_products(_add_inner_products(None, a_high, b_low, "tf32"), a_low, b_high, "tf32")
         else:
-            sums = _add_inner_products(_add_inner_products(None, a_low, b_high, "tf32"), a_high, b_low, "tf32")
-        return _add_inner_products(sums, a_high, b_high, "tf32") * a_factor[:, None] * b_factor[None, :]
+            acc = _add_inner_products(_add_inner_products(None, a_low, b_high, "tf32"), a_high, b_low, "tf32")
+        return _add_inner_products(acc, a_high, b_high, "tf32") * a_factor[:, None] * b_factor[None, :]
     else:
         return _add_inner_products(None, rows, columns, PRECISION)
 
 
 @triton.jit
-def add_product(sums: tl.tuple, weights: tl.tensor, tile: tl.tuple, PRECISION: tl.constexpr) -> tl.tuple:
-    """`sums + weights @ tile`."""
+def add_product(acc: tl.tuple, weights: tl.tensor, tile: tl.tuple, PRECISION: tl.constexpr) -> tl.tuple:
+    """`acc + weights @ tile`."""
     result = ()
     if PRECISION == "tf32x3":
         b_high, b_low, b_factor = _halves(tile)
@@ -91,19 +91,19 @@ def add_product(sums: tl.tuple, weights: tl.tensor, tile: tl.tuple, PRECISION: t
         for block in tl.static_range(len(tile)):
             part = product(a_high[0], b_low[block], product(a_low[0], b_high[block], None, "tf32"), "tf32")
             # Tensor cores truncate as they add, so the long sum stays outside them.
-            result = result + (sums[block] + product(a_high[0], b_high[block], part, "tf32") * factor[:, None],)
+            result = result + (acc[block] + product(a_high[0], b_high[block], part, "tf32") * factor[:, None],)
     else:
         weights = narrow(weights, tile[0].dtype)
         for block in tl.static_range(len(tile)):
-            result = result + (product(weights, tile[block], sums[block], PRECISION),)
+            result = result + (product(weights, tile[block], acc[block], PRECISION),)
     return result
 
 
 @triton.jit
-def added(sums: tl.tuple, tile: tl.tuple) -> tl.tuple:
+def added(acc: tl.tuple, tile: tl.tuple) -> tl.tuple:
     result = ()
     for block in tl.static_range(len(tile)):
-        result = result + (sums[block] + tile[block].to(tl.float32),)
+        result = result + (acc[block] + tile[block].to(tl.float32),)
     return result
 
 
@@ -118,7 +118,7 @@ def scaled(tile: tl.tuple, factor: tl.tensor) -> tl.tuple:
 @triton.jit
 def row_dots(a: tl.tuple, b: tl.tuple) -> tl.tensor:
     """Each row of a times the same row of b, in float32."""
-    sums = tl.sum(a[0].to(tl.float32) * b[0].to(tl.float32), 1)
+    dots = tl.sum(a[0].to(tl.float32) * b[0].to(tl.float32), 1)
     if len(a) == 2:
-        sums += tl.sum(a[1].to(tl.float32) * b[1].to(tl.float32), 1)
-    return sums
+        dots += tl.sum(a[1].to(tl.float32) * b[1].to(tl.float32), 1)
+    return dots

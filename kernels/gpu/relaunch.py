@@ -1,13 +1,15 @@
 """Launching a kernel again without Triton's search for it, which costs more than the launch itself.
 
 Triton picks a compiled kernel by what it may assume about each argument. The keys here tell apart at least the same
-cases, and the tuples that carry most arguments make their own, through a method `variant`.
+cases. A named tuple of arguments may give its own part of the key, more cheaply, through a method `variant`.
 """
 
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+
+from pointattn.kernels.gpu.triton_internals import integer_variant, parameters, run_compiled, tensor_variant
 
 _constant_parameters: dict[int, list[bool]] = {}
 _compiled: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
@@ -18,16 +20,16 @@ def run(kernel: Any, programs: int, device: int | None, arguments: tuple[Any, ..
     key = device, variant_key(kernel, arguments, options)
     if known := _compiled.get(key):
         compiled, named = known
-        compiled[programs, 1, 1](*arguments, *named)
+        run_compiled(compiled, programs, *arguments, *named)
     elif compiled := kernel[(programs,)](*arguments, **options):
-        _compiled[key] = compiled, [options[name] for name in kernel.arg_names[len(arguments) :]]
+        _compiled[key] = compiled, [options[name] for name in list(parameters(kernel))[len(arguments) :]]
 
 
 def variant_key(kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, ...]:
     """Equal for two launches only if one compiled kernel serves both."""
     name = id(kernel)  # hashing the kernel would hash its source
     if name not in _constant_parameters:
-        _constant_parameters[name] = [parameter.is_constexpr for parameter in kernel.params]
+        _constant_parameters[name] = list(parameters(kernel).values())
     pairs = zip(arguments, _constant_parameters[name], strict=False)
     variants = [x if is_constant or x is None else _rules[type(x)](x) for x, is_constant in pairs]
     return name, *options.items(), *variants
@@ -40,7 +42,7 @@ class _Rules(dict[type, Callable[[Any], Any]]):
         if issubclass(kind, tuple):
             self[kind] = getattr(kind, "variant", _of_tuple)
         else:
-            self[kind] = _of_tensor if issubclass(kind, Tensor) else _of_integer if kind is int else type
+            self[kind] = tensor_variant if issubclass(kind, Tensor) else integer_variant if kind is int else type
         return self[kind]
 
 
@@ -49,11 +51,3 @@ _rules = _Rules()
 
 def _of_tuple(items: tuple[Any, ...]) -> tuple[Any, ...]:
     return tuple([None if x is None else _rules[type(x)](x) for x in items])
-
-
-def _of_tensor(tensor: Tensor) -> tuple[Any, ...]:
-    return tensor.dtype, tensor.data_ptr() % 16 == 0
-
-
-def _of_integer(number: int) -> tuple[Any, ...]:
-    return number == 1, number % 16 == 0, -(2**31) <= number < 2**31

@@ -23,12 +23,13 @@ from pointattn.kernels.gpu.spatial import (
     without_nan,
 )
 
-# The sizes that one program holds, and its warps.
+# For each size of cloud that one program can keep in registers, the warps that it takes.
 _WARPS = {256: 1, 1024: 4, 2048: 4, 4096: 8, 8192: 8, 16384: 16}
 # Larger clouds are cut into at most this many cells, each a multiple of the block.
 _CELLS, _CELL_BLOCK = 1024, 1024
 
-# In place of a squared distance to the samples so far. By their bits these lose to any real one, in this order.
+# These stand in for a point's squared distance to the samples so far. Compared by their bits, as integers, any real
+# distance beats both, and a point that is not finite beats one that is already taken.
 _NOT_FINITE, _TAKEN = tl.constexpr(-2.0), tl.constexpr(-1.0)
 _LOWEST = tl.constexpr(-(2**31))
 
@@ -42,7 +43,7 @@ def farthest_point_sample(
     shared = (batch.xyz, batch.clouds, index, samples, start)
     for size, warps in _WARPS.items():
         if longest <= size:
-            registers = min(255, 2048 // warps)  # all of them: left alone, the compiler spills to fit a second program
+            registers = min(255, 2048 // warps)  # without this, the compiler spills to fit a second program
             return device.launch(
                 _resident_kernel, batch.count, xyz.device, *shared,
                 POINTS=size, THREADS=32 * warps, num_warps=warps, maxnreg=registers,
@@ -61,17 +62,17 @@ def farthest_point_sample(
 def _farthest(nearest: tl.tensor, row: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """The largest distance, as its bits, and its lowest row. An integer reduction is one instruction in a warp."""
     bits = nearest.to(tl.int32, bitcast=True)
-    top = tl.max(bits)
-    return top, tl.min(tl.where(bits == top, row, NO_ROW))
+    max_bits = tl.max(bits)
+    return max_bits, tl.min(tl.where(bits == max_bits, row, NO_ROW))
 
 
 @triton.jit
-def _farthest_held(nearest: tl.tensor, THREADS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+def _farthest_resident(nearest: tl.tensor, THREADS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
     """The same for a whole cloud. Each thread searches its own rows first, so no row number needs a register."""
     bits = tl.reshape(nearest, (nearest.numel // THREADS, THREADS)).to(tl.int32, bitcast=True)
-    top = tl.max(bits, 0)
-    turn = tl.min(tl.where(bits == top[None, :], tl.arange(0, bits.shape[0])[:, None], bits.shape[0]), 0)
-    return _farthest(top.to(tl.float32, bitcast=True), turn * THREADS + tl.arange(0, THREADS))
+    max_bits = tl.max(bits, 0)
+    turn = tl.min(tl.where(bits == max_bits[None, :], tl.arange(0, bits.shape[0])[:, None], bits.shape[0]), 0)
+    return _farthest(max_bits.to(tl.float32, bitcast=True), turn * THREADS + tl.arange(0, THREADS))
 
 
 @triton.jit(do_not_specialize=["start"])
@@ -89,28 +90,28 @@ def _resident_kernel(
     finite = is_finite(x, y, z)
     nearest = tl.where(finite, INF, _NOT_FINITE)  # the padding's rows are the highest, so it comes last
     x, y, z = tl.where(finite, x, 0), tl.where(finite, y, 0), tl.where(finite, z, 0)
-    top, pick = tl.full((), 1, tl.int32), start
-    while (sample < sample_end) & (top > 0):
+    max_bits, pick = tl.full((), 1, tl.int32), start
+    while (sample < sample_end) & (max_bits > 0):
         tl.store(index + sample, base + pick)
         nearest = tl.minimum(nearest, squared_distance((x, y, z), without_nan(load_xyz(xyz, pick, True))))
-        top, pick = _farthest_held(nearest, THREADS)
+        max_bits, pick = _farthest_resident(nearest, THREADS)
         sample += 1
     if sample < sample_end:
-        # Only copies of the samples are left, at a distance of 0 like the samples, which must now be told apart.
+        # The points that remain are copies of samples. Both have a distance of 0, so the samples are now marked.
         tl.debug_barrier()
         for other in range(first_sample, sample_end):
             if other < sample:
                 pick = (tl.load(index + other) - base).to(tl.int32)
             else:
-                _, pick = _farthest_held(nearest, THREADS)
+                _, pick = _farthest_resident(nearest, THREADS)
                 tl.store(index + other, base + pick)
             nearest = tl.where(row == pick, _TAKEN, nearest)
 
 
-@triton.jit(do_not_specialize=["start", "total"])
+@triton.jit(do_not_specialize=["start", "total_rows"])
 def _cell_kernel(
     xyz: tl.tensor, clouds: Clouds, index: tl.tensor, samples: Clouds, start: tl.tensor,
-    points: tl.tensor, boxes: tl.tensor, distances: tl.tensor, total: tl.tensor, cell_rows: tl.tensor,
+    points: tl.tensor, boxes: tl.tensor, distances: tl.tensor, total_rows: tl.tensor, cell_rows: tl.tensor,
     CELLS: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each cell's box and farthest point stay in registers. A pick updates only the cells that it can change."""
@@ -118,30 +119,33 @@ def _cell_kernel(
     first_sample, sample_end = cloud_rows(samples, tl.program_id(0))
     cell = first // cell_rows + tl.arange(0, CELLS)
     ours = cell.to(tl.int64) * cell_rows < end
-    box = load_boxes(boxes, tl.cdiv(total.to(tl.int64), cell_rows), cell, ours)
-    cell_top = tl.full((CELLS,), _LOWEST, tl.int32)
+    box = load_boxes(boxes, tl.cdiv(total_rows.to(tl.int64), cell_rows), cell, ours)
+    cell_max = tl.full((CELLS,), _LOWEST, tl.int32)
     cell_row = tl.full((CELLS,), NO_ROW, tl.int32)  # until the first pick has visited every cell
     pick = first + start
     for sample in range(first_sample, sample_end):
         tl.store(index + sample, pick - (first if clouds.bounds is None else 0))
         centre = load_xyz(xyz, pick, True)
-        reached = squared_gap(centre, box) < cell_top.to(tl.float32, bitcast=True)
+        reached = squared_gap(centre, box) < cell_max.to(tl.float32, bitcast=True)
         queue = tl.where(ours & (reached | (cell_row == pick) | (cell_row == NO_ROW)), cell, NO_ROW)
         chosen = tl.min(queue)
         while chosen < NO_ROW:
-            top, top_row = tl.full((), _LOWEST, tl.int32), tl.full((), NO_ROW, tl.int32)
+            max_bits, max_row = tl.full((), _LOWEST, tl.int32), tl.full((), NO_ROW, tl.int32)
             for offset in range(0, cell_rows, BLOCK):
                 at = chosen.to(tl.int64) * cell_rows + offset + tl.arange(0, BLOCK)
                 inside = (at >= first) & (at < end)
-                x, y, z, row = load_points(points, total, at, inside)
+                x, y, z, row = load_points(points, total_rows, at, inside)
                 nearest = tl.load(distances + at, inside, _TAKEN)
                 squared = squared_distance((x, y, z), centre)
                 nearest = tl.where(row == pick, _TAKEN, tl.where(squared < nearest, squared, nearest))
                 tl.store(distances + at, nearest, inside)
-                block_top, block_row = _farthest(nearest, row)
-                wins = (block_top > top) | ((block_top == top) & (block_row < top_row))
-                top, top_row = tl.where(wins, block_top, top), tl.where(wins, block_row, top_row)
-            cell_top, cell_row = tl.where(cell == chosen, top, cell_top), tl.where(cell == chosen, top_row, cell_row)
+                block_max, block_row = _farthest(nearest, row)
+                wins = (block_max > max_bits) | ((block_max == max_bits) & (block_row < max_row))
+                max_bits, max_row = tl.where(wins, block_max, max_bits), tl.where(wins, block_row, max_row)
+            cell_max, cell_row = (
+                tl.where(cell == chosen, max_bits, cell_max),
+                tl.where(cell == chosen, max_row, cell_row),
+            )
             chosen = tl.min(tl.where(queue > chosen, queue, NO_ROW))
         tl.debug_barrier()  # the next pick may read these distances in other threads
-        _, pick = _farthest(cell_top, cell_row)
+        _, pick = _farthest(cell_max, cell_row)

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from pointattn import scores as host
-from pointattn.kernels.gpu.clouds import Clouds, Place, at_head, clouds_of
+from pointattn.kernels.gpu.clouds import Clouds, Segment, at_head, clouds_of
 from pointattn.kernels.gpu.products import inner_products
 from pointattn.kernels.gpu.views import load_along, view
 
@@ -49,16 +49,16 @@ def position_weights(scores: host.Scores) -> tuple[Any, int]:
 
 @triton.jit
 def load_terms(
-    side: Side, place: Place, first: tl.tensor, HIDDEN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    side: Side, segment: Segment, first: tl.tensor, HIDDEN: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> Terms:
     """A side's terms, laid out as by `load_along`."""
     gain, bias, position = (), (), ()
     if side.gain is not None:
-        gain = (load_along(side.gain, place, first, ROWS, COLUMNS),)
+        gain = (load_along(side.gain, segment, first, ROWS, COLUMNS),)
     if side.bias is not None:
-        bias = (load_along(side.bias, place, first, ROWS, COLUMNS) * LOG2E,)
+        bias = (load_along(side.bias, segment, first, ROWS, COLUMNS) * LOG2E,)
     for unit in tl.static_range(HIDDEN):
-        position = position + (load_along(side.position, at_head(place, unit), first, ROWS, COLUMNS),)
+        position = position + (load_along(side.position, at_head(segment, unit), first, ROWS, COLUMNS),)
     return Terms(gain, bias, position)
 
 
@@ -117,36 +117,36 @@ def is_active(u: tl.tensor, t: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def mask_last_tile(scores: tl.tensor, remaining: tl.tensor) -> tl.tensor:
-    """Masks the columns past the cloud's end. Whole tiles branch past it."""
+    """Masks the columns past the cloud's end. A branch spares the whole tiles that work."""
     if remaining < scores.shape[1]:
         scores = tl.where(tl.arange(0, scores.shape[1])[None, :] < remaining, scores, MASKED)
     return scores
 
 
 @triton.jit
-def safe_shift(top: tl.tensor) -> tl.tensor:
+def safe_shift(row_max: tl.tensor) -> tl.tensor:
     """A row's largest score, made safe to subtract when all its scores are masked."""
-    return tl.where(top == MASKED, 0.0, top)
+    return tl.where(row_max == MASKED, 0.0, row_max)
 
 
 @triton.jit
-def softmax_step(scores: tl.tensor, top: tl.tensor, total: tl.tensor) -> tl.tuple:
-    """Takes in more columns. Returns their weights, the decay of the earlier ones, and the new top and total."""
-    new_top = tl.maximum(top, tl.max(scores, 1))
-    shift = safe_shift(new_top)
-    weights, decay = tl.exp2(scores - shift[:, None]), tl.exp2(top - shift)
-    return weights, decay, new_top, total * decay + tl.sum(weights, 1)
+def softmax_step(scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor) -> tl.tuple:
+    """Takes in more columns. Returns their weights, the decay of the earlier ones, and the new maximum and sum."""
+    new_max = tl.maximum(row_max, tl.max(scores, 1))
+    shift = safe_shift(new_max)
+    weights, decay = tl.exp2(scores - shift[:, None]), tl.exp2(row_max - shift)
+    return weights, decay, new_max, row_sum * decay + tl.sum(weights, 1)
 
 
 @triton.jit
-def log_sum_exp(top: tl.tensor, total: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+def log_sum_exp(row_max: tl.tensor, row_sum: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Each row's log-sum-exp, and what rounding took from it. Both are 0 for a row without a key."""
-    shift, log_total = safe_shift(top), tl.log2(tl.where(total == 0, 1.0, total))
+    shift, log_total = safe_shift(row_max), tl.log2(tl.where(row_sum == 0, 1.0, row_sum))
     lse = shift + log_total
     return lse, shift - lse + log_total
 
 
 @triton.jit
 def inverse_or_zero(divisor: tl.tensor) -> tl.tensor:
-    """0 for a sum so small that its inverse could overflow."""
+    """`1 / divisor`, or 0 for a divisor so small that its inverse could overflow."""
     return tl.where(divisor < 2.0**-126, 0.0, 1 / divisor)

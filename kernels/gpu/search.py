@@ -1,7 +1,8 @@
 """kNN and ball query. Both keep the k points of lowest key for each query.
 
 For kNN the key is the squared distance's bits and then the row; for a ball it is the row, if the point is inside.
-The same formula on a box's gap and lowest row bounds the keys of all its points, so the tree is skipped exactly.
+The same formula on a box's gap and lowest row gives a lower bound for the keys of all its points. A box is
+skipped only if that bound is too high, so the search is exact.
 """
 
 import torch
@@ -94,9 +95,9 @@ def _levels(length: int, leaf: int) -> int:
     return levels
 
 
-@triton.jit(do_not_specialize=["total", "k"])
+@triton.jit(do_not_specialize=["total_rows", "k"])
 def _search_kernel(
-    tree: tl.tuple, clouds: Clouds, total: tl.tensor, queries: tl.tensor, query_clouds: Clouds,
+    tree: tl.tuple, clouds: Clouds, total_rows: tl.tensor, queries: tl.tensor, query_clouds: Clouds,
     order: tl.tensor, homes: tl.tensor, index: tl.tensor, distance: tl.tensor, limit: tl.tensor, k: tl.tensor,
     SLOT_BITS: tl.constexpr, LEAF: tl.constexpr, QUERIES: tl.constexpr, REPEATS: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -114,7 +115,7 @@ def _search_kernel(
     home = first + tl.minimum(QUERIES, query_end - first) // 2
     if homes is not None:
         home = tl.minimum(tl.load(homes + home), end - 1)
-    span = (start, end, total, home)
+    span = (start, end, total_rows, home)
 
     rank = slot_ranks(SLOT_BITS)
     missing = _no_key(limit)
@@ -132,12 +133,12 @@ def _search_kernel(
         else:
             best, worst = _visit(tree, span, -1, best, worst, goal, limit, len(tree) - 1, LEAF, SLOT_BITS, REPEATS)
         floor = worst
-        place = row.to(tl.int64) * k + done + rank
+        offset = row.to(tl.int64) * k + done + rank
         wanted = asked & (rank < k - done)
         found = best.to(tl.int32) - (start if clouds.bounds is None else 0)
-        _store_tile(index + place, tl.where(best < missing, found, -1), wanted)
+        _store_tile(index + offset, tl.where(best < missing, found, -1), wanted)
         if distance is not None:
-            _store_tile(distance + place, tl.sqrt_rn((best >> 32).to(tl.int32).to(tl.float32, bitcast=True)), wanted)
+            _store_tile(distance + offset, tl.sqrt_rn((best >> 32).to(tl.int32).to(tl.float32, bitcast=True)), wanted)
 
 
 @triton.jit
@@ -147,14 +148,14 @@ def _visit(
     LEVEL: tl.constexpr, LEAF: tl.constexpr, SLOT_BITS: tl.constexpr, REPEATS: tl.constexpr,
 ) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
     """Searches a node's children, which are `tree[LEVEL]`, the most promising first. The root is `parent` -1."""
-    start, end, total, home = span
+    start, end, total_rows, home = span
     if LEVEL == 0:
         at = parent * LEAF + _slots(LEAF, best.shape[1])
-        points = load_points(tree[0], total, at, (at >= start) & (at < end))
+        points = load_points(tree[0], total_rows, at, (at >= start) & (at < end))
         best, worst = _take(points, best, worst, goal, limit, SLOT_BITS, REPEATS)
     else:
         ROWS: tl.constexpr = LEAF * FAN ** (LEVEL - 1)
-        size = (total - 1) // ROWS + 1
+        size = (total_rows - 1) // ROWS + 1
         eldest = tl.where(parent < 0, start // ROWS, parent * FAN).to(tl.int32)
         child = tl.arange(0, FAN)
         node = eldest + child
@@ -191,7 +192,7 @@ def _take(
         if tl.max((keys < worst).to(tl.int32)) > 0:
             best = merge_tile(best, keys, rank, SLOT_BITS)
             worst = tl.minimum(worst, tl.max(tl.where(wanted, best, -1), 0, keep_dims=True))
-    else:  # few slots seldom change, so keys enter one at a time
+    else:  # with few slots a tile seldom holds a better key, so keys enter one at a time
         key = tl.min(keys, 0, keep_dims=True)
         while tl.max((key < worst).to(tl.int32)) > 0:
             best = merge_one(best, tl.where(key < worst, key, _no_key(limit)), rank, SLOT_BITS)
@@ -233,7 +234,7 @@ def _no_key(limit: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _leading(key: tl.tensor) -> tl.tensor:
-    """The first 32 bits."""
+    """A key's highest 32 bits."""
     return (key >> (key.dtype.primitive_bitwidth - 32)).to(tl.int32)
 
 

@@ -1,7 +1,8 @@
-"""The spatial index: points sorted along a Hilbert curve, under a tree of bounding boxes. Building it never waits.
+"""The spatial index: points sorted along a Hilbert curve, under a tree of bounding boxes.
 
-Clouds keep their rows, since the cloud leads the sort key. A leaf is a run of sorted rows and a higher node a run of
-`FAN` nodes, wherever clouds begin: a box that spans two clouds is merely loose.
+The host builds it without reading anything back from the GPU. The sort key starts with the cloud's number, so each
+cloud keeps its range of rows. A leaf is a run of sorted rows, and a higher node is a run of `FAN` nodes. Runs ignore
+where clouds begin: a box that spans two clouds is larger than it need be, but still right.
 """
 
 import math
@@ -13,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pointattn.kernels.gpu import device
-from pointattn.kernels.gpu.clouds import Clouds, clouds_of, count_tiles, find_tile, place_of, reveal
+from pointattn.kernels.gpu.clouds import Clouds, clouds_of, count_tiles, decode, find_tile, segment_of
 from pointattn.scores import count_clouds
 
 FAN = tl.constexpr(32)
@@ -81,17 +82,17 @@ def build_tree(xyz: Tensor, curve: Curve, leaf: int, levels: int) -> tuple[Tenso
 @triton.jit
 def cloud_rows(clouds: Clouds, cloud: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """Where a cloud starts and ends, as int32 rows of the whole batch."""
-    place = place_of(clouds, cloud, 0)
-    start = (place.batch * reveal(clouds.hidden_rows) + place.start).to(tl.int32)
-    return start, start + place.length
+    segment = segment_of(clouds, cloud, 0)
+    start = (segment.batch * decode(clouds.encoded_rows) + segment.start).to(tl.int32)
+    return start, start + segment.length
 
 
 @triton.jit
 def tile_rows(clouds: Clouds, TILE: tl.constexpr) -> tuple[tl.tensor, ...]:
     """This program's cloud, its first row and the cloud's end."""
-    place, first = find_tile(clouds, tl.program_id(0), 0, TILE)
-    start, end = cloud_rows(clouds, place.cloud)
-    return place.cloud, start + first, end
+    segment, first = find_tile(clouds, tl.program_id(0), 0, TILE)
+    start, end = cloud_rows(clouds, segment.cloud)
+    return segment.cloud, start + first, end
 
 
 @triton.jit
@@ -133,14 +134,14 @@ def without_nan(point: tl.tuple) -> tuple[tl.tensor, ...]:
 
 @triton.jit
 def squared_distance(point: tl.tuple, other: tl.tuple) -> tl.tensor:
-    """Always rounded in the same way, so that no point is nearer than its box."""
+    """The multiply-adds are spelled out, so that rounding never makes a point seem nearer than the box around it."""
     x, y, z = point[0] - other[0], point[1] - other[1], point[2] - other[2]
     return tl.fma(z, z, tl.fma(y, y, x * x))
 
 
 @triton.jit
 def squared_gap(point: tl.tuple, box: tl.tuple) -> tl.tensor:
-    """The squared distance to the nearest place in a box, which is infinite if the box is empty."""
+    """The squared distance to the nearest point of a box, which is infinite if the box is empty."""
     x = tl.minimum(tl.maximum(point[0], box[0]), box[4])
     y = tl.minimum(tl.maximum(point[1], box[1]), box[5])
     z = tl.minimum(tl.maximum(point[2], box[2]), box[6])

@@ -10,10 +10,10 @@ WIDTHS = (32, 64, 128, 256)
 
 
 class Tiles(NamedTuple):
-    """For `gram`, `held` is the side of a block of the result. For `mix`, `step` is a block's columns."""
+    """For `gram`, `block_m` is the side of a block of the result. For `mix`, `block_n` is a block's columns."""
 
-    held: int  # rows that one program keeps; for the one-tile kernels, the most tokens that they take
-    step: int  # rows that it reads at a time from the other side
+    block_m: int  # rows that one program keeps; for the one-tile kernels, the most tokens that they take
+    block_n: int  # rows that it reads at a time from the other side
     warps: int
     stages: int
 

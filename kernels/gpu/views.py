@@ -12,15 +12,16 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pointattn.kernels.gpu.clouds import Place, hide, reveal
+from pointattn.kernels.gpu.clouds import Segment, decode, encode
 from pointattn.kernels.gpu.products import narrow
+from pointattn.kernels.gpu.triton_internals import tensor_variant
 
 # Offsets are 64-bit up to a tile's first row, and 32-bit within it.
 _MAX_ROW_STRIDE = 1 << 22
 
 
 class View(NamedTuple):
-    """A kernel argument: features, (batch, rows, heads, width). The strides are hidden.
+    """A kernel argument: features, (batch, rows, heads, width). The strides pass through `clouds.encode`.
 
     In a tuple that may hold None, views go first: Triton 3.6 loses the constants of a nested tuple that follows None.
     """
@@ -33,13 +34,13 @@ class View(NamedTuple):
     unit: Any  # constexpr: the strides count in this many elements, which lets loads be that wide
 
     def variant(self) -> tuple[Any, ...]:
-        """What Triton compiles for. Hidden numbers differ only in taking 32 bits or 64."""
+        """What Triton compiles for. All that it sees of an encoded stride is whether it fits 32 bits."""
         pointer, batch, _, head, width, unit = self
-        return pointer.dtype, pointer.data_ptr() % 16 == 0, batch < 2**31, head < 2**31, width.value, unit.value
+        return tensor_variant(pointer), batch < 2**31, head < 2**31, width.value, unit.value
 
 
 class Column(NamedTuple):
-    """A kernel argument: one number for each row, (batch, rows) or (batch, rows, heads). The strides are hidden."""
+    """A kernel argument: one number for each row, (batch, rows) or (batch, rows, heads), with encoded strides."""
 
     pointer: Any
     batch_stride: Any
@@ -48,11 +49,11 @@ class Column(NamedTuple):
 
     def variant(self) -> tuple[Any, ...]:
         pointer, batch, _, head = self
-        return pointer.dtype, pointer.data_ptr() % 16 == 0, batch < 2**31, head < 2**31
+        return tensor_variant(pointer), batch < 2**31, head < 2**31
 
 
 def view(tensor: Tensor | None) -> View | Column | None:
-    """The tensor as it lies, unless its channels are not adjacent: wide loads then repay one copy."""
+    """The tensor as a kernel argument. It is copied only if its channels are not adjacent or its rows lie far apart."""
     if tensor is None:
         return None
     shape, strides = tensor.shape, tensor.stride()
@@ -66,10 +67,10 @@ def view(tensor: Tensor | None) -> View | Column | None:
 @functools.lru_cache(maxsize=4096)
 def _layout(strides: tuple[int, ...], width: int, has_batch: bool, has_heads: bool) -> tuple[Any, ...]:
     if not width:
-        return tuple(map(hide, (*strides, 0)[:3]))
+        return tuple(map(encode, (*strides, 0)[:3]))
     strides = strides[0] * has_batch, strides[1], strides[2] * has_heads  # an axis of one may have any stride
     unit = math.gcd(8, width, *strides)
-    return (*(hide(stride // unit) for stride in strides), _constant(width), _constant(unit))
+    return (*(encode(stride // unit) for stride in strides), _constant(width), _constant(unit))
 
 
 _constant = functools.cache(tl.constexpr)
@@ -79,20 +80,20 @@ _constant = functools.cache(tl.constexpr)
 def block_width(width: int, block: int) -> int:
     """The columns in block 0 or 1 of a tile. The second block may have none."""
     whole = max(16, 1 << (width - 1).bit_length())
-    rest = max(16, 1 << (width - whole // 2 - 1).bit_length()) if width > 32 else whole
-    return ((whole // 2, rest) if rest < whole // 2 else (whole, 0))[block]
+    second = max(16, 1 << (width - whole // 2 - 1).bit_length()) if width > 32 else whole
+    return ((whole // 2, second) if second < whole // 2 else (whole, 0))[block]
 
 
 @triton.jit
-def picked_pointers(source: View, place: Place, rows: tl.tensor) -> tl.tensor:
+def picked_pointers(source: View, segment: Segment, rows: tl.tensor) -> tl.tensor:
     """Where one row of a cloud starts, or several, in a view or a column."""
-    origin = place.batch * reveal(source.batch_stride) + place.head.to(tl.int64) * reveal(source.head_stride)
-    return source.pointer + _elements(source, origin + (place.start + rows) * reveal(source.row_stride))
+    origin = segment.batch * decode(source.batch_stride) + segment.head.to(tl.int64) * decode(source.head_stride)
+    return source.pointer + _elements(source, origin + (segment.start + rows) * decode(source.row_stride))
 
 
 @triton.jit
-def row_pointers(source: View, place: Place, first: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
-    return picked_pointers(source, place, first) + _elements(source, tl.arange(0, ROWS) * reveal(source.row_stride))
+def row_pointers(source: View, segment: Segment, first: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    return picked_pointers(source, segment, first) + _elements(source, tl.arange(0, ROWS) * decode(source.row_stride))
 
 
 @triton.jit
@@ -103,98 +104,102 @@ def _elements(source: View, units: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def load_column(source: Column, place: Place, first: tl.tensor, ROWS: tl.constexpr, padding: tl.tensor) -> tl.tensor:
+def load_column(
+    source: Column, segment: Segment, first: tl.tensor, ROWS: tl.constexpr, padding: tl.tensor
+) -> tl.tensor:
     """One number for each row."""
-    return tl.load(row_pointers(source, place, first, ROWS), tl.arange(0, ROWS) < place.length - first, padding)
+    return tl.load(row_pointers(source, segment, first, ROWS), tl.arange(0, ROWS) < segment.length - first, padding)
 
 
 @triton.jit
-def load_along(source: Column, place: Place, first: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr) -> tl.tensor:
+def load_along(
+    source: Column, segment: Segment, first: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+) -> tl.tensor:
     """One number for each row of a ROWS x 1 tile, or for each column of a wider one. The padding is 0."""
     if COLUMNS == 1:
-        return load_column(source, place, first, ROWS, 0)[:, None]
+        return load_column(source, segment, first, ROWS, 0)[:, None]
     else:
         # Given fewer elements than threads, Triton 3.6 has every thread fetch all the columns that it touches.
         COPIES: tl.constexpr = min(ROWS, max(1, max(128, 2 * ROWS) // COLUMNS))
-        pointers = tl.broadcast_to(row_pointers(source, place, first, COLUMNS)[None, :], (COPIES, COLUMNS))
-        copies = tl.load(pointers, tl.arange(0, COLUMNS)[None, :] < place.length - first, 0)
+        pointers = tl.broadcast_to(row_pointers(source, segment, first, COLUMNS)[None, :], (COPIES, COLUMNS))
+        copies = tl.load(pointers, tl.arange(0, COLUMNS)[None, :] < segment.length - first, 0)
         return tl.reshape(tl.broadcast_to(copies[None], (ROWS // COPIES, COPIES, COLUMNS)), (ROWS, COLUMNS))
 
 
 @triton.jit
-def store_column(target: Column, place: Place, first: tl.tensor, values: tl.tensor) -> None:
+def store_column(target: Column, segment: Segment, first: tl.tensor, values: tl.tensor) -> None:
     ROWS: tl.constexpr = values.shape[0]
-    tl.store(row_pointers(target, place, first, ROWS), values, tl.arange(0, ROWS) < place.length - first)
+    tl.store(row_pointers(target, segment, first, ROWS), values, tl.arange(0, ROWS) < segment.length - first)
 
 
 @triton.jit
 def _block(
-    source: View, place: Place, first: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    source: View, segment: Segment, first: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tuple[tl.tensor, tl.tensor]:
     columns = column + tl.arange(0, COLUMNS)[None, :]
-    mask = tl.arange(0, ROWS)[:, None] < place.length - first
+    mask = tl.arange(0, ROWS)[:, None] < segment.length - first
     if source.width % COLUMNS != 0:
         mask = mask & (columns < source.width)
-    return row_pointers(source, place, first, ROWS)[:, None] + columns, mask
+    return row_pointers(source, segment, first, ROWS)[:, None] + columns, mask
 
 
 @triton.jit
 def load_block(
-    source: View, place: Place, first: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
+    source: View, segment: Segment, first: tl.tensor, column: tl.tensor, ROWS: tl.constexpr, COLUMNS: tl.constexpr
 ) -> tl.tensor:
     """ROWS x COLUMNS features, with zeros past the cloud's end and the head's width."""
-    pointers, mask = _block(source, place, first, column, ROWS, COLUMNS)
+    pointers, mask = _block(source, segment, first, column, ROWS, COLUMNS)
     return tl.load(pointers, mask, 0.0)
 
 
 @triton.jit
-def store_block(target: View, place: Place, first: tl.tensor, column: tl.tensor, block: tl.tensor) -> None:
-    pointers, mask = _block(target, place, first, column, block.shape[0], block.shape[1])
+def store_block(target: View, segment: Segment, first: tl.tensor, column: tl.tensor, block: tl.tensor) -> None:
+    pointers, mask = _block(target, segment, first, column, block.shape[0], block.shape[1])
     tl.store(pointers, narrow(block, target.pointer.dtype.element_ty), mask)
 
 
 @triton.jit
-def load_tile(source: View, place: Place, first: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
-    WIDE: tl.constexpr = block_width(source.width, 0)
-    REST: tl.constexpr = block_width(source.width, 1)
-    tile = (load_block(source, place, first, 0, ROWS, WIDE),)
-    if REST > 0:
-        tile = tile + (load_block(source, place, first, WIDE, ROWS, REST),)
+def load_tile(source: View, segment: Segment, first: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
+    FIRST: tl.constexpr = block_width(source.width, 0)
+    SECOND: tl.constexpr = block_width(source.width, 1)
+    tile = (load_block(source, segment, first, 0, ROWS, FIRST),)
+    if SECOND > 0:
+        tile = tile + (load_block(source, segment, first, FIRST, ROWS, SECOND),)
     return tile
 
 
 @triton.jit
-def pick_rows(source: View, place: Place, rows: tl.tensor) -> tl.tuple:
+def pick_rows(source: View, segment: Segment, rows: tl.tensor) -> tl.tuple:
     """A tile of the rows at some indices, all of which lie in the cloud."""
     tile, like = (), zero_tile(source, rows.shape[0])
     for block in tl.static_range(len(like)):
         columns = block * like[0].shape[1] + tl.arange(0, like[block].shape[1])[None, :]
-        tile = tile + (tl.load(picked_pointers(source, place, rows)[:, None] + columns, columns < source.width, 0.0),)
+        tile = tile + (tl.load(picked_pointers(source, segment, rows)[:, None] + columns, columns < source.width, 0.0),)
     return tile
 
 
 @triton.jit
-def store_tile(target: View, place: Place, first: tl.tensor, tile: tl.tuple) -> None:
+def store_tile(target: View, segment: Segment, first: tl.tensor, tile: tl.tuple) -> None:
     for block in tl.static_range(len(tile)):
-        store_block(target, place, first, block * tile[0].shape[1], tile[block])
+        store_block(target, segment, first, block * tile[0].shape[1], tile[block])
 
 
 @triton.jit
-def store_with_residual(target: View, rest: View, place: Place, first: tl.tensor, tile: tl.tuple) -> None:
-    """Also stores what rounding takes from the tile, unless `rest` is None."""
-    store_tile(target, place, first, tile)
-    if rest is not None:
+def store_with_residual(target: View, residual: View, segment: Segment, first: tl.tensor, tile: tl.tuple) -> None:
+    """Also stores what rounding takes from the tile, unless `residual` is None."""
+    store_tile(target, segment, first, tile)
+    if residual is not None:
         errors = ()
         for block in tl.static_range(len(tile)):
             errors = errors + (tile[block] - narrow(tile[block], target.pointer.dtype.element_ty).to(tl.float32),)
-        store_tile(rest, place, first, errors)
+        store_tile(residual, segment, first, errors)
 
 
 @triton.jit
 def zero_tile(like: View, ROWS: tl.constexpr) -> tl.tuple:
-    WIDE: tl.constexpr = block_width(like.width, 0)
-    REST: tl.constexpr = block_width(like.width, 1)
-    tile = (tl.full((ROWS, WIDE), 0, tl.float32),)
-    if REST > 0:
-        tile = tile + (tl.full((ROWS, REST), 0, tl.float32),)
+    FIRST: tl.constexpr = block_width(like.width, 0)
+    SECOND: tl.constexpr = block_width(like.width, 1)
+    tile = (tl.full((ROWS, FIRST), 0, tl.float32),)
+    if SECOND > 0:
+        tile = tile + (tl.full((ROWS, SECOND), 0, tl.float32),)
     return tile
