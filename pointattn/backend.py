@@ -11,8 +11,9 @@ from torch import Tensor
 
 from pointattn.interfaces import Backend
 
-BACKENDS = ("auto", "triton", "torch", "reference")
-MAX_KERNEL_WIDTH = 256
+BACKENDS = ("auto", "triton", "numba", "torch", "reference")
+MAX_KERNEL_WIDTH = 256  # of a head on a GPU
+_KERNELS_BY_DEVICE = {"cuda": "triton", "cpu": "numba"}
 
 # A ContextVar would break torch.compile(fullgraph=True).
 _choice = threading.local()
@@ -28,8 +29,9 @@ def use_backend(backend: str) -> Iterator[None]:
     """Run this thread's operators, and later their backward passes, on one backend.
 
     Args:
-        backend: "auto" (the default), "triton" (the kernels, or an error that says why not), "torch" (the
-            fallback, with memory linear in N) or "reference" (the dense formulas).
+        backend: "auto" (the default), "triton" (the GPU kernels), "numba" (the CPU kernels), "torch" (the fallback,
+            with memory linear in N) or "reference" (the dense formulas). Kernels that are asked for by name and
+            cannot run raise an error that says why.
     """
     if backend not in BACKENDS:
         raise ValueError(f"backend must be one of {', '.join(BACKENDS)}; got {backend!r}")
@@ -51,24 +53,40 @@ def triton_obstacle(device: torch.device) -> str | None:
     return kernel_device.obstacle(device)
 
 
+@functools.cache
+def numba_obstacle(device: torch.device) -> str | None:
+    """Why the Numba kernels cannot run on a device, or None if they can."""
+    if device.type != "cpu":
+        return f"the CPU kernels need tensors on the CPU, and these are on {device}"
+    try:
+        from pointattn.kernels.cpu import target
+    except ImportError as error:
+        return f"Numba cannot be imported ({error})"
+    return target.obstacle()
+
+
 def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype, width: int = 0) -> tuple[str, str]:
-    """The backend that runs for such tensors, "triton" or "torch", and the reason."""
+    """The backend that runs for such tensors, "triton", "numba" or "torch", and the reason."""
     if backend in ("torch", "reference"):
         return "torch", "it was asked for"
-    if backend == "auto" and device.type != "cuda":
-        return "torch", "the kernels need tensors on an NVIDIA GPU"
+    kernels = _KERNELS_BY_DEVICE.get(device.type) if backend == "auto" else backend
+    if kernels is None:
+        return "torch", "the kernels need tensors on a CPU or an NVIDIA GPU"
     obstacle: str | None
     if dtype == torch.float64:
         obstacle = "the kernels do not take float64"
+    elif kernels == "numba":
+        obstacle = numba_obstacle(device)
     elif width > MAX_KERNEL_WIDTH:
         obstacle = f"the kernels take heads up to {MAX_KERNEL_WIDTH} wide, and these are {width} wide"
     else:
         obstacle = triton_obstacle(device)
     if obstacle is None:
-        return "triton", "the kernels run on this device"
-    if backend == "triton":
-        raise RuntimeError(f"the triton backend cannot run: {obstacle}")
-    _warn_once(obstacle)
+        return kernels, "the kernels run on this device"
+    if backend != "auto":
+        raise RuntimeError(f"the {backend} backend cannot run: {obstacle}")
+    if (kernels, dtype) != ("numba", torch.float64):  # float64 on a CPU is for checking results, where speed is no aim
+        _warn_once(obstacle)
     return "torch", obstacle
 
 
@@ -88,13 +106,20 @@ def _load_triton() -> Backend:
 
 
 @functools.cache
+def _load_numba() -> Backend:
+    from pointattn.fallback import attention, channel, grouping, sampling, search, supertokens
+
+    return Backend(attention, supertokens, channel, sampling, search, grouping)
+
+
+@functools.cache
 def _load_fallback() -> Backend:
     from pointattn.fallback import attention, channel, grouping, sampling, search, supertokens
 
     return Backend(attention, supertokens, channel, sampling, search, grouping)
 
 
-_LOADERS = {"triton": _load_triton, "torch": _load_fallback}
+_LOADERS = {"triton": _load_triton, "numba": _load_numba, "torch": _load_fallback}
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 """Every use of a private part of PyTorch. `tests/test_torch_internals.py` checks what each one assumes."""
 
+import ctypes
 from typing import Any
 
 import torch
@@ -13,6 +14,11 @@ __all__ = ["tree_map"]
 without_autocast = torch._C._DisableAutocast
 # Takes any number of arguments, and ignores those that are not tensors.
 any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
+
+
+def find_openmp_symbol(name: str) -> Any:
+    """A C function of the OpenMP runtime that PyTorch itself is linked to, or None."""
+    return getattr(ctypes.CDLL(torch._C.__file__), name, None)
 
 
 def is_transformed() -> bool:

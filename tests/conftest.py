@@ -41,12 +41,14 @@ def nothing_is_small(monkeypatch):
     monkeypatch.setattr("pointattn.nn.variants.shortcuts._GPU_SMALL", 0)
 
 
-@pytest.fixture(params=["torch", "triton"])
+@pytest.fixture(params=["torch", "numba", "triton"])
 def backend(request, poisoned_buffers):
-    """Runs the test on the fallback and on the kernels: natively on a GPU, otherwise interpreted."""
+    """Runs the test on the fallback and on both kinds of kernel. Without a GPU, Triton's are interpreted."""
     from pointattn import use_backend
 
     if request.param == "triton":
         pytest.importorskip("triton")
+    if request.param == "numba" and torch.cuda.is_available():
+        pytest.skip("the tests' tensors are on the GPU; set CUDA_VISIBLE_DEVICES= to test the CPU kernels")
     with use_backend(request.param):
         yield request.param

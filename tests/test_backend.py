@@ -25,7 +25,7 @@ def test_the_choice_nests_and_belongs_to_one_thread():
 
 
 def test_an_unknown_backend_is_refused():
-    with pytest.raises(ValueError, match="auto, triton, torch, reference; got 'cuda'"), use_backend("cuda"):
+    with pytest.raises(ValueError, match="auto, triton, numba, torch, reference; got 'cuda'"), use_backend("cuda"):
         pass
 
 

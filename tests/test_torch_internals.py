@@ -1,5 +1,7 @@
 """What the package assumes of PyTorch's private parts. A new release of torch that changes one fails here first."""
 
+import sys
+
 import pytest
 import torch
 from torch.autograd import forward_ad
@@ -73,6 +75,17 @@ def test_an_assertion_on_the_device_names_its_cause():
     internals.assert_on_device(torch.tensor(True), "the cause")
     with pytest.raises(RuntimeError, match="the cause"):
         internals.assert_on_device(torch.tensor(False), "the cause")
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere the kernels may use Python's threads")
+def test_the_openmp_runtime_is_the_one_that_torch_uses():
+    before = torch.get_num_threads()
+    torch.set_num_threads(5)
+    seen = internals.find_openmp_symbol("omp_get_max_threads")()
+    torch.set_num_threads(before)
+    assert seen == 5
+    assert internals.find_openmp_symbol("GOMP_parallel")
+    assert internals.find_openmp_symbol("no_such_function") is None
 
 
 def test_trees_of_results_are_mapped_together():

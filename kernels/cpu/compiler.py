@@ -1,0 +1,155 @@
+"""How the kernels use Numba. Every call that leans on its inner workings is here, and has a test.
+
+Kernels are Python functions over raw pointers and 16-lane vectors. They allocate nothing and raise nothing.
+"""
+
+import functools
+import hashlib
+import inspect
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numba
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.core.imputils import RefType, iternext_impl
+from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model, type_callable
+
+from pointattn.kernels.cpu import target
+
+I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
+# Division by zero gives what the hardware gives, and no reference counts are kept.
+_OPTIONS = {"error_model": "numpy", "_nrt": False, "no_cpython_wrapper": True}
+
+# A child forked in the middle of another thread's compilation would inherit Numba's lock, held for good.
+_compiling = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=_compiling.acquire, after_in_parent=_compiling.release)
+    os.register_at_fork(after_in_child=lambda: globals().update(_compiling=threading.RLock()))
+
+
+class Operand(NamedTuple):
+    """An argument of a primitive: its Numba type and its LLVM value."""
+
+    kind: Any
+    value: Any
+
+
+class Emitter(NamedTuple):
+    """What a primitive writes its instructions with."""
+
+    context: Any
+    builder: Any
+
+    def cast(self, operand: Operand, kind: Any = types.int64) -> Any:
+        return self.context.cast(self.builder, operand.value, operand.kind, kind)
+
+    def type_of(self, kind: Any) -> Any:
+        return self.context.get_value_type(kind)
+
+    def call(self, name: str, result: Any, *arguments: Any) -> Any:
+        """Calls one of LLVM's intrinsics, or a function of the C library."""
+        kind = ir.FunctionType(result, [x.type for x in arguments])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), arguments)
+
+    def variable(self, value: Any) -> Any:
+        return cgutils.alloca_once_value(self.builder, value)
+
+    def loop(self, count: Any) -> Any:
+        """A context manager for the body of a counted loop. Its `index` runs from 0."""
+        return cgutils.for_range(self.builder, count)
+
+    def abort_if(self, condition: Any, message: str) -> None:
+        with self.builder.if_then(condition, likely=False):
+            cgutils.printf(self.builder, f"pointattn: {message}\n")
+            self.call("fflush", I32, I8.as_pointer()(None))
+            self.call("abort", ir.VoidType())
+
+
+def jit(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Makes a function callable from kernels. Unlike `njit`, it is not compiled again for each constant argument."""
+    return register_jitable(no_cfunc_wrapper=True, **_OPTIONS)(function)
+
+
+def inline(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Like `jit`, for a function that must not cost a call, such as one that takes or returns a vector."""
+    return register_jitable(no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)(function)
+
+
+def primitive(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Makes `emit(emitter, *operands)`, which writes LLVM instructions, callable from kernels.
+
+    Args:
+        result: the Numba type of its result, or a function from the operands' types to that.
+    """
+
+    def define(emit: Callable[..., Any]) -> Callable[..., Any]:
+        @functools.wraps(emit)
+        def typer(_: Any, *kinds: Any) -> Any:
+            return (result if isinstance(result, types.Type) else result(*kinds))(*kinds), _lowering(emit)
+
+        typer.__signature__ = inspect.signature(emit)  # type: ignore[attr-defined]
+        return intrinsic(typer)
+
+    return define
+
+
+def define_operator(operator: Any, patterns: list[tuple[Any, ...]], result: Any, emit: Callable[..., Any]) -> None:
+    """Gives a Python operator a meaning for operands whose types are of the classes in one of the patterns."""
+
+    def typer(*kinds: Any) -> Any:
+        return result(*kinds) if any(all(map(isinstance, kinds, pattern)) for pattern in patterns) else None
+
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in "abc"]
+    typer.__signature__ = inspect.Signature(parameters[: len(patterns[0])])  # type: ignore[attr-defined]
+    type_callable(operator)(lambda _: typer)
+    for pattern in patterns:
+        lower_builtin(operator, *pattern)(_lowering(emit))
+
+
+def define_iterator(name: str, state: list[Any], advance: Callable[[Emitter, Any], tuple[Any, Any]]) -> Any:
+    """The type of an iterator over integers. `advance` emits its next item, and whether that item is valid."""
+    kind = type(name, (types.SimpleIteratorType,), {})
+    members = [(f"member{number}", member) for number, member in enumerate(state)]
+    register_model(kind)(lambda manager, instance: models.StructModel(manager, instance, members))
+
+    @lower_builtin("iternext", kind)
+    @iternext_impl(RefType.UNTRACKED)
+    def lower(context: Any, builder: Any, _: Any, values: Any, result: Any) -> None:
+        item, is_valid = advance(Emitter(context, builder), values[0])
+        result.yield_(item)
+        result.set_valid(is_valid)
+
+    return kind(name, types.int64)
+
+
+def _lowering(emit: Callable[..., Any]) -> Callable[..., Any]:
+    def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        result = emit(Emitter(context, builder), *map(Operand, signature.args, values))
+        return context.get_dummy_value() if result is None else result
+
+    return lower
+
+
+def compile_entry(function: Any, argument: Any) -> Any:
+    """The function as a C function of one argument, from Numba's cache on disk if it is there."""
+    # Numba notices only changes in a function's own file. It names cache files after the function, so this name gives
+    # each version of the source, and each kind of processor, files of its own.
+    function.__qualname__ = f"{function.__name__}_{_build_digest()}"
+    with _compiling:
+        try:
+            return numba.cfunc(types.void(argument), cache=True, **_OPTIONS)(function)
+        except (RuntimeError, OSError):  # no folder can be written to, or the disk is full
+            return numba.cfunc(types.void(argument), **_OPTIONS)(function)
+
+
+@functools.cache
+def _build_digest() -> str:
+    from pointattn import interfaces, scores  # their records are arguments of kernels
+
+    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(interfaces.__file__), Path(scores.__file__)]
+    return hashlib.sha256(b"".join([target.BUILD.encode(), *map(Path.read_bytes, files)])).hexdigest()[:16]
