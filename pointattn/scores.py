@@ -49,19 +49,14 @@ class Attended(NamedTuple):
     """The results of the attention engine. A query without a key has 0 in all."""
 
     out: Tensor  # (batch, queries, heads, width of v)
-    # What rounding to 16 bits took from `out`, or no rows where that is not kept. The backward pass reads the output.
-    # Its rounding shifts all score gradients of a query alike, which adds up in the gradients of the position bias.
-    out_residual: Tensor
+    out_residual: Tensor  # see `empty_residual`
     lse: Tensor  # (batch, queries, heads): each query's log-sum-exp, in base 2
     lse_residual: Tensor  # what rounding took from that
 
     @classmethod
     def empty(cls, scores: Scores, v: Tensor) -> "Attended":
         q, out = scores.q, empty_output(scores.q, v)
-        batch, rows, heads, width = out.shape
-        is_kept = scores.weight is not None and v.dtype.itemsize == 2
-        residual = v.new_empty((batch, rows if is_kept else 0, heads, width))
-        return cls(out, residual, empty_statistic(q), empty_statistic(q))
+        return cls(out, empty_residual(out), empty_statistic(q), empty_statistic(q))
 
 
 class Pooled(NamedTuple):
@@ -71,11 +66,13 @@ class Pooled(NamedTuple):
     mass: Tensor  # (batch, tokens, heads): each token's summed weight
     lse: Tensor  # (batch, points, heads): each point's log-sum-exp in base 2, if the backend's backward pass needs it
     choice: Tensor  # (batch, points, heads): each point's token if the pooling is hard, and otherwise no rows
+    values_residual: Tensor  # see `empty_residual`
 
     @classmethod
     def empty(cls, scores: Scores, v: Tensor, hard: bool) -> "Pooled":
         choice = empty_statistic(scores.q, torch.int64, rows=None if hard else 0)
-        return cls(empty_output(scores.k, v), empty_statistic(scores.k), empty_statistic(scores.q), choice)
+        values = empty_output(scores.k, v)
+        return cls(values, empty_statistic(scores.k), empty_statistic(scores.q), choice, empty_residual(values))
 
 
 def sum_dtype(tensor: Tensor) -> torch.dtype:
@@ -92,6 +89,16 @@ def empty_statistic(features: Tensor, dtype: torch.dtype | None = None, rows: in
     batch, all_rows, heads, _ = features.shape
     rows = all_rows if rows is None else rows
     return features.new_empty_strided((batch, rows, heads), (heads * rows, 1, rows), dtype=dtype or sum_dtype(features))
+
+
+def empty_residual(result: Tensor) -> Tensor:
+    """For what rounding to 16 bits takes from a result. For wider dtypes it has no rows.
+
+    A backward pass subtracts the result from each value that it averages. If the values share a mean, little is left
+    of them, and the rounding would swamp it. So the backward pass reads the result plus this residual.
+    """
+    batch, rows, heads, width = result.shape
+    return result.new_empty((batch, rows if result.dtype.itemsize == 2 else 0, heads, width))
 
 
 def empty_output(rows_like: Tensor, width_like: Tensor) -> Tensor:

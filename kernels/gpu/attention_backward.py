@@ -18,6 +18,7 @@ from pointattn.kernels.gpu.products import add_product, inner_products, row_dots
 from pointattn.kernels.gpu.score_tile import (
     LOG2E,
     Side,
+    inner_weights,
     is_active,
     load_terms,
     load_weights,
@@ -28,6 +29,8 @@ from pointattn.kernels.gpu.score_tile import (
 )
 from pointattn.kernels.gpu.views import (
     View,
+    dots_with_result,
+    if_kept,
     load_along,
     load_column,
     load_tile,
@@ -72,12 +75,7 @@ def attend_backward(
     out, out_residual, lse, lse_residual = attended
     # Only a key bias can make the log-sum-exp so much larger than the differences of scores that its rounding shows.
     residual = None if scores.key_bias is None or exp_scores else lse_residual
-    upstream = Upstream(
-        *map(
-            view,
-            (out, out_residual if out_residual.numel() else None, lse, empty_statistic(scores.q), residual, grad_lse),
-        )
-    )
+    upstream = Upstream(*map(view, (out, if_kept(out_residual), lse, empty_statistic(scores.q), residual, grad_lse)))
     score_gradients(scores, v, grad_out, upstream, exp_scores, grad_v, grads)
 
 
@@ -181,8 +179,8 @@ def _backward(
             grad_weights = grad_weights * value_map[0] + value_map[1]
         grad_weights -= delta
         if EXP_SCORES:
-            inner_weights = tl.exp2(tl.minimum(scores, 0.0))  # the padding's scores may be anything
-            scores, grad_weights = inner_weights * LOG2E, grad_weights * inner_weights
+            inner = inner_weights(scores)
+            scores, grad_weights = inner * LOG2E, grad_weights * inner
         for part in tl.static_range(len(normalizers)):
             scores -= normalizers[part]
         weights = tl.exp2(mask_last_tile(scores, end - start))
@@ -244,9 +242,7 @@ def _query_delta(
     if upstream.out is None:
         delta = load_column(upstream.delta, segment, first, ROWS, 0.0)
     else:
-        delta = row_dots(grad_out, load_tile(upstream.out, segment, first, ROWS))
-        if upstream.out_residual is not None:
-            delta += row_dots(grad_out, load_tile(upstream.out_residual, segment, first, ROWS))
+        delta = dots_with_result(grad_out, upstream.out, upstream.out_residual, segment, first)
         if upstream.grad_lse is not None:
             delta -= load_column(upstream.grad_lse, segment, first, ROWS, 0.0) * LOG2E
         if is_first_split:

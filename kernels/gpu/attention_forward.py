@@ -13,6 +13,7 @@ from pointattn.kernels.gpu.products import add_product, added, inner_products, s
 from pointattn.kernels.gpu.score_tile import (
     MASKED,
     Side,
+    inner_weights,
     inverse_or_zero,
     load_terms,
     load_weights,
@@ -26,6 +27,7 @@ from pointattn.kernels.gpu.score_tile import (
 from pointattn.kernels.gpu.views import (
     Column,
     View,
+    if_kept,
     load_column,
     load_tile,
     store_column,
@@ -40,7 +42,7 @@ _FLOAT32_TERMS = tl.constexpr(10)  # of Taylor's series, for float32's accuracy 
 
 def attend(scores: Scores, v: Tensor, exp_scores: bool, attended: Attended) -> None:
     out, out_residual, lse, lse_residual = attended
-    residual = out_residual if out_residual.numel() else None
+    residual = if_kept(out_residual)
     plan = plan_for("forward", scores, v)
     is_split = plan.splits > 1
     results = out, lse, lse_residual
@@ -91,7 +93,7 @@ def _forward(
         if EXP_SCORES:
             # The weights are all close to 1, and 16 bits would round their differences away. So the loop takes each
             # weight less 1, and the plain sum of the values is added after it.
-            weights = _expm1(tl.exp2(scores), _FLOAT32_TERMS if q[0].dtype == tl.float32 else 6)
+            weights = _expm1(inner_weights(scores), _FLOAT32_TERMS if q[0].dtype == tl.float32 else 6)
             row_sum += tl.sum(weights, 1)
         else:
             weights, decay, row_max, row_sum = softmax_step(scores, row_max, row_sum)

@@ -30,6 +30,8 @@ from pointattn.kernels.gpu.score_tile import (
 from pointattn.kernels.gpu.views import (
     Column,
     View,
+    dots_with_result,
+    if_kept,
     load_along,
     load_column,
     load_tile,
@@ -49,6 +51,7 @@ class Saved(NamedTuple):
     v: Any
     pooled: Any
     grad_pooled: Any
+    pooled_residual: Any
     mass: Any
     lse: Any
     choice: Any
@@ -60,7 +63,8 @@ def pool_backward(
     grad_pooled: Tensor, grad_mass: Tensor | None, grad_v: Tensor, grads: Scores,
 ) -> None:  # fmt: skip
     choice = pooled.choice if hard else None
-    saved = Saved(*map(view, (v, pooled.values, grad_pooled, pooled.mass, pooled.lse, choice, grad_mass)))
+    features = v, pooled.values, grad_pooled, if_kept(pooled.values_residual)
+    saved = Saved(*map(view, (*features, pooled.mass, pooled.lse, choice, grad_mass)))
     inputs = *sides(scores), saved
     plan = plan_one_tile("pool_backward_one_tile", scores, v)
     if plan is None:
@@ -89,11 +93,8 @@ def _gain(saved: Saved, mass: tl.tensor, eps: tl.tensor) -> tl.tensor:
 @triton.jit
 def _value_map(saved: Saved, segment: Segment, first: tl.tensor, eps: tl.tensor, ROWS: tl.constexpr) -> tl.tuple:
     gain = _gain(saved, load_column(saved.mass, segment, first, ROWS, 1.0), eps)
-    pooled, grad_pooled = (
-        load_tile(saved.pooled, segment, first, ROWS),
-        load_tile(saved.grad_pooled, segment, first, ROWS),
-    )
-    shift = -gain * row_dots(pooled, grad_pooled)
+    grad_pooled = load_tile(saved.grad_pooled, segment, first, ROWS)
+    shift = -gain * dots_with_result(grad_pooled, saved.pooled, saved.pooled_residual, segment, first)
     if saved.grad_mass is not None:
         shift += load_column(saved.grad_mass, segment, first, ROWS, 0.0)
     return gain, shift

@@ -24,6 +24,7 @@ from pointattn.kernels.gpu.score_tile import (
 from pointattn.kernels.gpu.views import (
     Column,
     View,
+    if_kept,
     load_along,
     load_column,
     load_tile,
@@ -37,7 +38,7 @@ from pointattn.scores import Pooled, Scores
 
 
 def pool(scores: Scores, v: Tensor, hard: bool, eps: float, pooled: Pooled) -> None:
-    out, mass, lse, index = pooled
+    out, mass, lse, index, residual = pooled
     points_and_tokens, assignment = sides(scores), (view(lse), view(index) if hard else None)
     plan = plan_one_tile("pool_one_tile", scores, v)
     assigns = plan is not None
@@ -45,7 +46,7 @@ def pool(scores: Scores, v: Tensor, hard: bool, eps: float, pooled: Pooled) -> N
         plan_for("forward", scores, v, may_split=False).launch(_assign, *points_and_tokens, *assignment)
         plan = plan_for("pool", scores, v, holds_keys=True)
     sums, masses = _partial_sums(plan, points_and_tokens, v, out, assignment, assigns)
-    merge(sums, out, masses, statistics=(mass,), eps=0.0 if hard else eps, least_divisor=1.0 if hard else 0.0)
+    merge(sums, out, masses, None, (mass,), if_kept(residual), eps=0.0 if hard else eps, least_divisor=float(hard))
 
 
 def scatter(scores: Scores, values: Tensor, choice: Tensor, out: Tensor) -> None:

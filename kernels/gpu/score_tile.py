@@ -110,6 +110,12 @@ def assignment_scores(
 
 
 @triton.jit
+def inner_weights(scores: tl.tensor) -> tl.tensor:
+    """The weights of an earlier softmax, from their logarithms. Huge scores can round those to far above 0."""
+    return tl.exp2(tl.minimum(scores, 0.0, propagate_nan=tl.PropagateNan.ALL))
+
+
+@triton.jit
 def is_active(u: tl.tensor, t: tl.tensor) -> tl.tensor:
     """The slope of a hidden unit, 1 where u > t and otherwise 0."""
     return tl.clamp(u * (1 / _SHRINK) - t * (1 / _SHRINK), 0.0, 1.0)

@@ -13,7 +13,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pointattn.kernels.gpu.clouds import Segment, decode, encode
-from pointattn.kernels.gpu.products import narrow
+from pointattn.kernels.gpu.products import narrow, row_dots
 from pointattn.kernels.gpu.triton_internals import tensor_variant
 
 # Offsets are 64-bit up to a tile's first row, and 32-bit within it.
@@ -62,6 +62,11 @@ def view(tensor: Tensor | None) -> View | Column | None:
         tensor = tensor.new_empty(tensor.shape).copy_(tensor)
         strides = tensor.stride()
     return (View if width else Column)(tensor, *_layout(strides, width, shape[0] > 1, width and shape[2] > 1))
+
+
+def if_kept(residual: Tensor) -> Tensor | None:
+    """None for a residual without rows, so that the kernel is compiled without it."""
+    return residual if residual.numel() else None
 
 
 @functools.lru_cache(maxsize=4096)
@@ -193,6 +198,16 @@ def store_with_residual(target: View, residual: View, segment: Segment, first: t
         for block in tl.static_range(len(tile)):
             errors = errors + (tile[block] - narrow(tile[block], target.pointer.dtype.element_ty).to(tl.float32),)
         store_tile(residual, segment, first, errors)
+
+
+@triton.jit
+def dots_with_result(tile: tl.tuple, result: View, residual: View, segment: Segment, first: tl.tensor) -> tl.tensor:
+    """Each row of a tile times the same row of what `store_with_residual` was given."""
+    ROWS: tl.constexpr = tile[0].shape[0]
+    dots = row_dots(tile, load_tile(result, segment, first, ROWS))
+    if residual is not None:
+        dots += row_dots(tile, load_tile(residual, segment, first, ROWS))
+    return dots
 
 
 @triton.jit

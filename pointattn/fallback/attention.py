@@ -20,7 +20,7 @@ def attend(scores: Scores, v: Tensor, exp_scores: bool, attended: Attended) -> N
                 k, values = tiles.load_gained(keys, scores.k, scores.key_gain), keys.load(v)
                 weights = tiles.score_tile(scores, q, k, queries, keys, work)
                 if exp_scores:  # weights near 1 would round away all that tells the queries apart
-                    weights = weights.exp2_().expm1_()
+                    weights = _inner_weights(weights).expm1_()
                 else:
                     previous, top = top, torch.maximum(top, weights.amax(-1, keepdim=True))
                     shift = tiles.zero_if_infinite(top)
@@ -34,9 +34,7 @@ def attend(scores: Scores, v: Tensor, exp_scores: bool, attended: Attended) -> N
                 total += key_pieces[0].length
                 sums += sum(keys.load(v).sum(2, keepdim=True) for keys in key_pieces)
             total.masked_fill_(total == 0, 1)
-            queries.by_head(out).copy_(sums.div_(total))
-            if out_residual.numel():
-                queries.by_head(out_residual).copy_(sums.sub_(queries.by_head(out)))
+            queries.store_result(out, out_residual, sums.div_(total))
             log_total = total.log2_()
             rounded = shift + log_total
             queries.by_head(lse).copy_(rounded[..., 0])
@@ -62,7 +60,7 @@ def attend_backward(
                 weights = tiles.score_tile(scores, q, k, queries, keys, work)
                 grad_scores = work.product("grad_scores", upstream, values.mT).sub_(delta * rest)
                 if exp_scores:
-                    grad_scores *= weights.exp2_()
+                    grad_scores *= _inner_weights(weights)
                     weights *= LOG2E
                 grad_scores *= weights.sub_(row_lse).exp2_()
                 v_sums += weights.mT @ upstream
@@ -76,11 +74,14 @@ def attend_backward(
     grads.q.copy_(grad_q)
 
 
+def _inner_weights(scores: Tensor) -> Tensor:
+    """The weights of an earlier softmax, in place of their logarithms. Huge scores can round those to far above 0."""
+    return scores.clamp_(max=0).exp2_()
+
+
 def _delta(queries: Rows, attended: Attended, grad_out: Tensor, grad_lse: Tensor | None) -> Tensor:
     """What the softmax's backward pass subtracts from the gradients of a query's weights."""
-    out = queries.load(attended.out)
-    if attended.out_residual.numel():
-        out = out + queries.by_head(attended.out_residual)
+    out = queries.load_result(attended.out, attended.out_residual)
     delta = (queries.load(grad_out) * out).sum(-1, keepdim=True)
     return delta if grad_lse is None else delta.sub_(queries.by_head(grad_lse)[..., None], alpha=LOG2E)
 

@@ -11,7 +11,7 @@ from pointattn.scores import LOG2E, Pooled, Scores, sum_dtype
 
 
 def pool(scores: Scores, v: Tensor, hard: bool, eps: float, pooled: Pooled) -> None:
-    out, mass, lse, index = pooled
+    out, mass, lse, index, residual = pooled
     work = Workspace(v)
     for point_pieces, tokens in _groups(scores, v):
         k = tokens.load(scores.k).contiguous()
@@ -31,7 +31,7 @@ def pool(scores: Scores, v: Tensor, hard: bool, eps: float, pooled: Pooled) -> N
                 weights *= total.reciprocal_()
                 sums += weights.mT @ points.load(v)
                 group_mass += weights.sum(2)
-        tokens.by_head(out).copy_(sums * _inverse_divisor(group_mass, hard, eps)[..., None])
+        tokens.store_result(out, residual, sums * _inverse_divisor(group_mass, hard, eps)[..., None])
         tokens.by_head(mass).copy_(group_mass)
 
 
@@ -39,13 +39,13 @@ def pool_backward(
     scores: Scores, v: Tensor, hard: bool, eps: float, pooled: Pooled,
     grad_pooled: Tensor, grad_mass: Tensor | None, grad_v: Tensor, grads: Scores,
 ) -> None:  # fmt: skip
-    out, mass, lse, index = pooled
+    out, mass, lse, index, residual = pooled
     work = Workspace(v)
     for point_pieces, tokens in _groups(scores, v):
         k = tokens.load(scores.k).contiguous()
         inverse = _inverse_divisor(tokens.by_head(mass), hard, eps)
         grad_sums = (tokens.load(grad_pooled) * inverse[..., None]).contiguous()
-        grad_total = -(grad_sums * tokens.load(out)).sum(-1)
+        grad_total = -(grad_sums * tokens.load_result(out, residual)).sum(-1)
         if grad_mass is not None:
             grad_total += tokens.by_head(grad_mass)
         k_sums, bias_sums = torch.zeros_like(k), torch.zeros_like(grad_total)

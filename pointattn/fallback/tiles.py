@@ -42,6 +42,16 @@ class Rows(NamedTuple):
         tile = self.by_head(features)
         return tile if tile.itemsize > 2 else tile.float()
 
+    def store_result(self, result: Tensor, residual: Tensor, tile: Tensor) -> None:
+        """Writes a (clouds, heads, rows, dim) tile and, where that is kept, what rounding takes from it."""
+        rounded = self.by_head(result).copy_(tile)
+        if residual.numel():
+            self.by_head(residual).copy_(tile - rounded)
+
+    def load_result(self, result: Tensor, residual: Tensor) -> Tensor:
+        """The tile that `store_result` was given."""
+        return self.load(result) + self.by_head(residual) if residual.numel() else self.load(result)
+
     def per_cloud(self, tensor: Tensor) -> Tensor:
         return tensor if tensor.shape[0] == self.clouds else tensor[self.first_cloud : self.first_cloud + self.clouds]
 

@@ -140,7 +140,7 @@ def _pool(scores: Scores, v: Tensor, hard: bool, eps: float, backend: str) -> tu
     if not eps >= 0:
         raise ValueError(f"eps must be 0 or more; got {eps}")
     if backend != "reference":
-        pooled, mass, lse, index = ops.pool(v, bool(hard), float(eps), backend, *scores)
+        pooled, mass, lse, index, _ = ops.pool(v, bool(hard), float(eps), backend, *scores)
         return pooled, Assignment(WatchedScores(scores), index if hard else None, mass, lse, backend)
     index = join(by_map(lambda soft: soft.argmax(dim=-1).mT, scores), scores.query_bounds) if hard else None
     formula = functools.partial(reference.supertoken_pool, hard=hard, eps=eps)

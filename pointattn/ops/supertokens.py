@@ -36,7 +36,7 @@ def _save_pool(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) ->
     (v, *ctx.options), scores = scored.split_scores(inputs)
     pooled = Pooled(*output)
     scored.save_with_scores(ctx, scores, v, *pooled)
-    ctx.mark_non_differentiable(pooled.lse, pooled.choice)
+    ctx.mark_non_differentiable(pooled.lse, pooled.choice, pooled.values_residual)
     ctx.set_materialize_grads(False)
 
 
@@ -72,7 +72,8 @@ def _save_unpool(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 def _unpool_backward(ctx: Any, grad_out: Tensor) -> tuple[Any, ...]:
     (tokens, lse, choice), scores = scored.load_with_scores(ctx)
     # The assignment's gradient is grad_out . token, as in a pooling of grad_out that divides by nothing.
-    nothing = Pooled(torch.zeros_like(tokens), tokens.new_zeros(tokens.shape[:3], dtype=sum_dtype(tokens)), lse, choice)
+    zeros, no_mass = torch.zeros_like(tokens), tokens.new_zeros(tokens.shape[:3], dtype=sum_dtype(tokens))
+    nothing = Pooled(zeros, no_mass, lse, choice, values_residual=zeros if zeros.itemsize == 2 else zeros[:, :0])
     _, *others = pool_backward(tokens, None, grad_out, True, 0.0, ctx.backend, *nothing, *scores)
     gradients = scored.in_field_order(scored.by_name(scores, others))
     return scatter(grad_out, choice, ctx.backend, *scores), None, None, None, *gradients
