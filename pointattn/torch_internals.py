@@ -1,6 +1,8 @@
 """Every use of a private part of PyTorch. `tests/test_torch_internals.py` checks what each one assumes."""
 
 import ctypes
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -62,3 +64,28 @@ def count_changes(tensor: Tensor) -> int:
 def assert_on_device(condition: Tensor, message: str) -> None:
     """An assertion that compiles, and does not wait for a GPU."""
     torch._assert_async(condition, message)
+
+
+def compile_every_shape() -> None:
+    """From now on, torch.compile no longer runs a function eagerly once it has seen it with several shapes."""
+    from torch._dynamo import config
+
+    config.recompile_limit = config.accumulated_recompile_limit = 4096
+
+
+def compile_backward_with_forward() -> None:
+    """From now on, torch.compile builds a backward pass before the forward pass has made its activations."""
+    from torch._functorch import config
+
+    config.force_non_lazy_backward_lowering = True
+
+
+@contextmanager
+def varlen_without_cudnn() -> Iterator[None]:
+    """Holds `varlen_attn` to FlashAttention, also on the cards for which it prefers cuDNN."""
+    from unittest import mock
+
+    from torch.nn.attention import varlen
+
+    with mock.patch.object(varlen, "_should_use_cudnn", return_value=False):
+        yield

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pointattn import torch_internals
 from pointattn.profiling.trial import DTYPES, FORWARD, Site, Trial
 from pointattn.profiling.workload import Contender, Inputs, Workload
 from pointattn.profiling.workloads import WORKLOADS
@@ -26,7 +27,7 @@ class Call:
     def __init__(self, trial: Trial, site: Site, float64: bool) -> None:
         workload = WORKLOADS[trial.case.workload]
         contender = workload.contenders[trial.contender]
-        self.device, self.backward = site.device, trial.mode != FORWARD
+        self.device, self.backward = site.device, trial.mode != FORWARD and workload.differentiable
         torch.manual_seed(0)
         maker = Inputs(trial.case, site)
         inputs = [self._settle(item, float64) for item in contender.arrange(workload.inputs(maker))]
@@ -88,21 +89,19 @@ def _bind(workload: Workload, contender: Contender, maker: Inputs) -> Callable[.
     run = contender.run
     one_by_one = maker.packing is not None and not contender.takes_packing
     if contender.compiled:
-        run = _compile(run, dynamic=None if one_by_one else False)
+        run = _compile(
+            run, dynamic=None if one_by_one else False, tuned=contender.tuned and maker.device.type == "cuda"
+        )
     if one_by_one:
         return partial(_cloud_by_cloud, run, maker.lengths, workload.per_point)
     return run if maker.packing is None else partial(run, packing=maker.packing)
 
 
-def _compile(run: Callable[..., Tensor], dynamic: bool | None) -> Callable[..., Tensor]:
-    from torch._dynamo import config as tracing
-    from torch._functorch import config as differentiation
-
-    # Past its limit of shapes for one function, torch.compile would quietly run it eagerly.
-    tracing.recompile_limit = tracing.accumulated_recompile_limit = 4096
+def _compile(run: Callable[..., Tensor], dynamic: bool | None, tuned: bool) -> Callable[..., Tensor]:
+    torch_internals.compile_every_shape()
     # Otherwise the activations sit on the GPU, which other workers share, while backward compiles.
-    differentiation.force_non_lazy_backward_lowering = True
-    return torch.compile(run, dynamic=dynamic)
+    torch_internals.compile_backward_with_forward()
+    return torch.compile(run, dynamic=dynamic, options={"max_autotune": True} if tuned else None)
 
 
 def _cloud_by_cloud(run: Callable[..., Tensor], lengths: tuple[int, ...], per_point: bool, *inputs: Any) -> Tensor:

@@ -14,6 +14,7 @@ from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
 from pointattn.files import atomic_path
 from pointattn.lettering import literal_text
+from pointattn.profiling import summary
 from pointattn.profiling.results import (
     FAILED,
     MET,
@@ -24,9 +25,8 @@ from pointattn.profiling.results import (
     Measurement,
     Results,
     Verdict,
-    best_rival,
 )
-from pointattn.profiling.tables import title_of
+from pointattn.profiling.tables import percent, title_of, variant_of
 from pointattn.profiling.trial import FORWARD, OURS, STEP, Case, is_ours
 
 _BLUE, _RED, _GREY = "#0b62c4", "#d1495b", "#6b7280"
@@ -124,35 +124,34 @@ def _plot_line(time_axes: Axes, memory_axes: Axes, line: list[Measurement], styl
 
 
 def _overview(results: Results) -> Figure | None:
-    """For each sweep, the largest N at which a rival ran too."""
-    rows = {}
-    for (case, mode), contest in sorted(results.contests().items(), key=lambda item: item[0][0].points):
-        ours = next((each for each in contest if each.contender == OURS), None)
-        fastest, lightest = best_rival(contest), best_rival(contest, "peak_bytes")
-        if not (ours and ours.median_ms and ours.peak_bytes and fastest and fastest.median_ms):
-            continue
-        if lightest and lightest.peak_bytes:
-            rows[case.series] = (
-                f"{title_of(case)}\n{case.label}, {_MODES.get(mode, mode)}",
-                (fastest.median_ms / ours.median_ms, fastest.contender),
-                (lightest.peak_bytes / ours.peak_bytes, lightest.contender),
-            )
+    """The summary's rows: speed-up and memory saved at the largest N."""
+    rows = [row for row in map(summary.headline, summary.sweeps(results)) if row.speedup]
     if not rows:
         return None
-    order = dict.fromkeys(each.case.series for each in results.measurements)
-    labels, *panels = zip(*(rows[series] for series in order if series in rows), strict=True)
-    figure = Figure(figsize=(11, 1.6 + 0.55 * len(labels)), layout="constrained")
-    figure.suptitle("pointattn against the best rival", x=0.01, ha="left", fontsize=12)
-    for axes, title, panel in zip(
-        figure.subplots(1, 2, sharey=True),
-        ("Speed: its time over ours", "Memory: its peak over ours"),
-        panels,
-        strict=True,
-    ):
-        ratios = [ratio for ratio, _ in panel]
-        colours = [_BLUE if ratio >= 1 else _RED for ratio in ratios]
-        _bars(axes, labels, ratios, [f"{ratio:.2f}x {rival}" for ratio, rival in panel], colours)
-        axes.set_title(title)
+    figure = Figure(figsize=(10.5, 1.7 + 0.46 * len(rows)), layout="constrained")
+    kind = "a CPU" if results.on_cpu else "a GPU"
+    figure.suptitle(f"{summary.title(results)}, on {kind}", x=0.01, ha="left", fontsize=14, weight="bold")
+    speed, memory = figure.subplots(1, 2, sharey=True, width_ratios=(5, 2))
+    ratios = [row.speedup or 1 for row in rows]
+    texts = [f"{ratio:.1f}x over {row.rival and row.rival.contender}" for ratio, row in zip(ratios, rows, strict=True)]
+    _bars(speed, [""] * len(rows), ratios, texts, [_BLUE if ratio >= 1 else _RED for ratio in ratios])
+    speed.set_title("Speed-up, forward + backward (searches: forward)")
+    for place, row in enumerate(rows):
+        case, saved = row.ours.case, row.memory_saved
+        title = ", ".join(filter(None, (title_of(case), variant_of(row.ours))))
+        beside: dict[str, Any] = {"xy": (0, place), "xycoords": speed.get_yaxis_transform(), "ha": "right"}
+        speed.annotate(title, xytext=(-6, 1), textcoords="offset points", **beside)
+        detail = f"{case.points:,} points, {_sizes(case)}"
+        speed.annotate(detail, xytext=(-6, -10), textcoords="offset points", fontsize=8, color=_GREY, **beside)
+        length = max(saved or 0, 0)
+        memory.barh(place, length, height=0.6, color=_BLUE)
+        text = "not known for the rival" if saved is None else percent(saved)
+        colour = _GREY if saved is None else "black"
+        options: dict[str, Any] = {"textcoords": "offset points", "va": "center", "fontsize": 9, "color": colour}
+        memory.annotate(text, (length, place), xytext=(5, 0), **options)
+    memory.set(title="Peak memory saved", xlim=(0, 1.2), xticks=(0, 0.5, 1), xticklabels=("0%", "50%", "100%"))
+    memory.tick_params(axis="y", length=0)
+    memory.grid(axis="x")
     return figure
 
 

@@ -6,17 +6,29 @@ from typing import NamedTuple
 
 import torch
 
-from pointattn.backend import resolve_backend
+from pointattn.backend import current_backend, resolve_backend
+from pointattn.profiling import machine
 from pointattn.profiling.call import prepared
 from pointattn.profiling.measure import error_of
-from pointattn.profiling.sweep import DEFAULT_WORKLOADS
+from pointattn.profiling.sweep import ATTENTION_WORKLOADS
 from pointattn.profiling.trial import DTYPES, FORWARD, OURS, STEP, Case, Site, Trial
 from pointattn.profiling.workload import EAGER
-from pointattn.profiling.workloads import GEOMETRY, WORKLOADS
+from pointattn.profiling.workloads import WORKLOADS
 
+_OPERATORS = (*ATTENTION_WORKLOADS, "unpool-hard", "fps", "knn", "ball-query", "interpolate", "neighbor-max")
+# One operator of each family of kernels.
+_IN_FLOAT16 = ("point-bias", "channel", "pool-soft", "neighbor-max")
 # No size fills a tile.
 _SIZES = {"batch": 2, "heads": 2, "queries": 37, "points": 301, "width": 40, "neighbors": 9}
-_FLOOR_ROUNDINGS = {"float32": 16, "bfloat16": 2}
+# Sizes at which other kernels take over.
+_OTHER_PATHS = {
+    "split softmax": [Case("cross-bias", 1, 1, 5, 4200, 24)],
+    "few tokens": [Case("pool-soft", 2, 2, 13, 301, 24)],
+    "many tokens": [Case(name, 2, 2, 150, 301, 24) for name in ("pool-soft", "pool-hard")],
+    "tree search": [Case("knn", 1, points=1100, neighbors=9), Case("ball-query", 1, 0, 37, 4200, neighbors=9)],
+    "cell sampler": [Case("fps", 1, queries=19, points=17_000)],
+}
+_FLOOR_ROUNDINGS = {"float32": 16, "bfloat16": 2, "float16": 2}
 
 
 class Check(NamedTuple):
@@ -24,6 +36,7 @@ class Check(NamedTuple):
 
     operator: str
     dtype: str
+    variant: str
     backend: str
     reason: str
     error: float = torch.nan
@@ -36,28 +49,37 @@ class Check(NamedTuple):
 
 
 def examine(device: torch.device) -> Iterator[Check]:
-    """Run every operator forward and backward on small inputs."""
-    for name in (*DEFAULT_WORKLOADS, *GEOMETRY):
+    """Run every operator forward and backward on small inputs, which between them reach every kernel."""
+    for variant, case in _cases(device):
+        mode = STEP if WORKLOADS[case.workload].differentiable else FORWARD
+        yield _check(variant, Trial(case, OURS, mode), Site(device))
+
+
+def _cases(device: torch.device) -> Iterator[tuple[str, Case]]:
+    for name in _OPERATORS:
         workload = WORKLOADS[name]
         sizes = {size: value for size, value in _SIZES.items() if getattr(workload.gpu, size)}
-        for dtype in _FLOOR_ROUNDINGS if device.type == "cuda" else ["float32"]:
-            if workload.exact and dtype in workload.dtypes:
-                case = Case(name, dtype=dtype, **sizes)  # type: ignore[arg-type]
-                yield _check(Trial(case, OURS, STEP if workload.differentiable else FORWARD), Site(device))
+        case = Case(name, **sizes)  # type: ignore[arg-type]
+        wanted = {"float32": True, "bfloat16": machine.has_bfloat16(device), "float16": name in _IN_FLOAT16}
+        yield from (("", replace(case, dtype=dtype)) for dtype in workload.dtypes if wanted[dtype])
+        if workload.packs:
+            yield "packed", replace(case, packed=True)
+    yield from ((variant, case) for variant, cases in _OTHER_PATHS.items() for case in cases)
 
 
-def _check(trial: Trial, site: Site) -> Check:
+def _check(variant: str, trial: Trial, site: Site) -> Check:
     name, dtype = trial.case.workload, trial.case.dtype
-    check = Check(name, dtype, *resolve_backend("auto", site.device, DTYPES[dtype]))
+    check = Check(name, dtype, variant, *resolve_backend(current_backend(), site.device, DTYPES[dtype]))
     try:
-        ours, formula = (_error(each, site) for each in (trial, replace(trial, contender=EAGER)))
+        # A kernel that has run before is launched by other code than a new one, so ours are called twice.
+        ours, formula = _error(trial, site, calls=2), _error(replace(trial, contender=EAGER), site, calls=1)
     except Exception as error:  # the other operators may still work
         return check._replace(failure=f"{type(error).__name__}: {error}")
     # The rule of the parity suite: twice the error of the formula in the same dtype, and a few roundings.
     return check._replace(error=ours, allowed=2 * formula + _FLOOR_ROUNDINGS[dtype] * torch.finfo(DTYPES[dtype]).eps)
 
 
-def _error(trial: Trial, site: Site) -> float:
+def _error(trial: Trial, site: Site, calls: int) -> float:
     with prepared(trial, site) as call:
-        results = call()
-    return error_of(results, trial, site)
+        results = [call() for _ in range(calls)]
+    return torch.tensor([error_of(each, trial, site) for each in results]).max().item()  # Python's max can skip a NaN

@@ -10,14 +10,17 @@ from pointattn.profiling.results import (
     MISSED,
     NOT_MEASURED,
     NOT_RUN,
+    OK,
     OUT_OF_MEMORY,
     TIMED_OUT,
+    TOO_NOISY,
     Measurement,
     Results,
     Verdict,
     rounded,
+    too_noisy,
 )
-from pointattn.profiling.trial import OURS, Trial
+from pointattn.profiling.trial import OURS, WARM, Contest, Trial
 
 # A rounding that flips a choice, as in hard pooling, stays well below this relative error.
 _GROSS_ERROR = 0.1
@@ -30,11 +33,15 @@ class Finding(NamedTuple):
 
 
 class Goal(NamedTuple):
-    """`judge` takes our measurement, the rivals' and the ceilings, and gives None if a figure is lacking."""
+    """`judge` takes our measurement, the rivals' and the ceilings, and gives None if a figure is lacking.
+
+    A goal that `is_timed` is not judged on a noisy machine.
+    """
 
     text: str
     judge: Callable[[Measurement, Sequence[Measurement], dict[str, float]], Finding | None]
     speedup: float | None = None
+    is_timed: bool = True
 
 
 @dataclass(frozen=True)
@@ -92,9 +99,28 @@ def scratch_over_inputs(ours: Measurement, _: Sequence[Measurement]) -> float | 
     return max(ours.peak_bytes - ours.result_bytes, 0) / ours.input_bytes
 
 
-def trials_of(targets: Sequence[Target]) -> list[Trial]:
-    """Each trial once, with a target's rivals right after it, so that they are timed in the same conditions."""
-    return list(dict.fromkeys(trial for target in targets for trial in (target.trial, *target.rivals)))
+def stages_of(targets: Sequence[Target]) -> list[list[Contest]]:
+    """The contests of each group. A trial is run once, so targets that share a trial share a contest."""
+    stages: dict[str, list[Contest]] = {}
+    contest_of: dict[Trial, Contest] = {}
+    for target in targets:
+        trials = (target.trial, *target.rivals)
+        if not (contest := next((contest_of[trial] for trial in trials if trial in contest_of), [])):
+            stages.setdefault(target.group, []).append(contest)
+        for trial in sorted(trials, key=lambda trial: trial.mode == WARM):  # a cold start must fill the cache first
+            if trial not in contest_of:
+                contest.append(trial)
+                contest_of[trial] = contest
+    return list(stages.values())
+
+
+def unfinished(targets: Sequence[Target], results: Results) -> list[list[Contest]]:
+    """By stage, the contests that the results lack, wholly or in part, or whose targets could not be judged."""
+    settled = {each.trial for each in results.measurements if each.status in (OK, OUT_OF_MEMORY)}
+    for target, verdict in zip(targets, judge(targets, results), strict=True):
+        if verdict.outcome == NOT_MEASURED:
+            settled -= {target.trial, *target.rivals}
+    return [[contest for contest in stage if not settled.issuperset(contest)] for stage in stages_of(targets)]
 
 
 def judge(targets: Sequence[Target], results: Results) -> list[Verdict]:
@@ -112,7 +138,7 @@ def judge(targets: Sequence[Target], results: Results) -> list[Verdict]:
 def _verdict(target: Target, ours: Measurement, rivals: list[Measurement], ceilings: dict[str, float]) -> Verdict:
     variant = ours.contender.removeprefix(OURS).replace("-", ", ")
     subject = f"{ours.case.workload} {ours.case.label}{variant}"
-    gaps = [f"{_name(rival, ours)}: {rival.status}" for rival in rivals if not rival.median_ms]
+    gaps = [f"{_name(rival, ours)}: {rival.status}" for rival in rivals if rival.status != OK]
     finding = target.goal.judge(ours, rivals, ceilings)
     if finding is None:
         has_lost = ours.status in (FAILED, OUT_OF_MEMORY)
@@ -121,6 +147,8 @@ def _verdict(target: Target, ours: Measurement, rivals: list[Measurement], ceili
     errors = [rival.error for rival in rivals if rival.error is not None]
     if errors and ours.error and ours.error > max(_GROSS_ERROR, 2 * max(errors)):
         return Verdict(target.group, subject, target.goal.text, MISSED, found=f"wrong result (error {ours.error:.0e})")
+    if target.goal.is_timed and too_noisy(ours, rivals):
+        return Verdict(target.group, subject, target.goal.text, NOT_MEASURED, found=TOO_NOISY)
     # A rival that does not fit is beaten. One that failed, or had no time to run, might have won.
     is_open = any(rival.status in (FAILED, NOT_RUN, TIMED_OUT) for rival in rivals)
     outcome = (NOT_MEASURED if is_open else MET) if finding.met else MISSED
@@ -129,6 +157,10 @@ def _verdict(target: Target, ours: Measurement, rivals: list[Measurement], ceili
 
 
 def _name(rival: Measurement, ours: Measurement) -> str:
+    if rival.case.dtype != ours.case.dtype:
+        return f"our {rival.case.dtype}"
+    if rival.case.packed != ours.case.packed:
+        return "equal clouds"
     if rival.case.workload == ours.case.workload:
         return rival.contender
     return rival.case.workload if rival.contender == OURS else f"{rival.case.workload} {rival.contender}"

@@ -10,6 +10,11 @@ import torch
 
 from pointattn.version import __version__
 
+NOT_INSTALLED = "not installed"
+FULL_PRECISION = "ieee"
+# The compiler of our kernels, and the rivals that come from other packages.
+_PACKAGES = {"cpu": ("numba", "fpsample", "pykdtree"), "cuda": ("triton",)}
+
 
 def choose_device(name: str | None) -> torch.device:
     """The named device, or else the first GPU if there is one."""
@@ -24,19 +29,32 @@ def choose_device(name: str | None) -> torch.device:
     return torch.device("cuda", index)
 
 
-def describe(device: torch.device) -> dict[str, str]:
-    """Hardware and versions."""
+def describe(device: torch.device, threads: int | None = None) -> dict[str, str]:
+    """Hardware, versions, and the precision of PyTorch's float32 matrix products."""
     model = _find("/proc/cpuinfo", r"model name\s*: (.*)") or platform.processor() or platform.machine()
-    threads = torch.get_num_threads()
+    threads = threads or torch.get_num_threads()
     processor = f"{model}, {threads} thread{'s' * (threads > 1)}"
     facts = {"device": device.type, "hardware": processor}
     if device.type == "cuda":
         card = torch.cuda.get_device_properties(device)
         facts["hardware"] = f"{card.name}, sm_{card.major}{card.minor}, {card.total_memory / 2**30:.0f} GiB"
         facts |= {"host": processor, "cuda": str(torch.version.cuda)}
-    triton = next((package.version for package in metadata.distributions(name="triton")), "not installed")
-    facts |= {"pointattn": __version__, "torch": str(torch.__version__), "triton": triton}
+    facts |= {"pointattn": __version__, "torch": str(torch.__version__)}
+    for name in _PACKAGES[device.type]:
+        facts[name] = next((package.version for package in metadata.distributions(name=name)), NOT_INSTALLED)
+    products = torch.backends.cuda.matmul if device.type == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
+    facts["matmul"] = products.fp32_precision.replace("none", FULL_PRECISION)
     return facts | {"python": platform.python_version(), "system": f"{platform.system()} {platform.machine()}"}
+
+
+def has_bfloat16(device: torch.device) -> bool:
+    """False for GPUs before sm_80, which only emulate it, and for which torch.compile gives up without an error."""
+    return not (device.type == "cuda" and torch.cuda.is_available() and torch.cuda.get_device_capability(device)[0] < 8)
+
+
+def usual_dtype(device: torch.device) -> str:
+    """The dtype that people train in on a device."""
+    return "float32" if device.type == "cpu" else "bfloat16" if has_bfloat16(device) else "float16"
 
 
 def cores() -> int:
@@ -64,6 +82,13 @@ def resident_bytes() -> int:
     import resource  # Windows has none
 
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+
+
+def thread_seconds() -> dict[str, tuple[float, float]]:
+    """How long each thread of this process has run, and how long it has waited for a core. Only Linux tells."""
+    paths = map(str, Path("/proc/self/task").glob("*/schedstat"))
+    counts = {path: found.split() for path in paths if (found := _find(path, r"(\d+ \d+)"))}
+    return {path: (int(ran) / 1e9, int(waited) / 1e9) for path, (ran, waited) in counts.items()}
 
 
 def _find(path: str, pattern: str) -> str | None:

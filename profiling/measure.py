@@ -1,7 +1,8 @@
-"""The jobs that a worker does. Each yields fields of a `Measurement` as it learns them, the dearest first."""
+"""The jobs that a worker does. Each yields what it learns as it goes, the dearest first."""
 
 import functools
 import os
+import statistics
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -21,38 +22,44 @@ Fields = Iterator[dict[str, Any]]
 
 # The largest matrix of scores for which the float64 formula is run.
 _EXACT_PAIRS = {"cpu": 2**24, "cuda": 2**29}
+# The variable that moves each compiler's cache, and the files that hold a kernel there.
+KERNEL_CACHES = {"TRITON_CACHE_DIR": "*.cubin", "NUMBA_CACHE_DIR": "*.nbc"}
 
 
 def warm_up(trial: Trial, site: Site) -> Fields:
     """Compile whatever the trial needs."""
+    _load_pytorch(site.device)
     with prepared(trial, site) as call:
-        yield {"first_call_ms": _first_call_ms(call, site.device)}
+        yield {"first_call_ms": 1e3 * meters.seconds(call, site.device)}
 
 
 def measure(trial: Trial, site: Site) -> Fields:
-    """First call, time, memory and error."""
+    """A first turn of timing, then memory, the work that a call does, and error."""
     workload = WORKLOADS[trial.case.workload]
     contender = workload.contenders[trial.contender]
+    _load_pytorch(site.device)
     with prepared(trial, site) as call:
-        first_call_ms = _first_call_ms(call, site.device)
-        timing = meters.timing(call, site.device)
-        yield {"first_call_ms": first_call_ms, **timing._asdict(), "note": _fallback_note(trial, site.device)}
+        yield {"turn": _turn(call, trial, site), "note": _fallback_note(trial, site.device)}
 
         results: list[Tensor] = []
         peak = meters.peak_bytes(lambda: results.extend(call()), site.device)
         output_bytes, result_bytes = results[0].nbytes, sum(result.nbytes for result in results)
         # Backward reads the inputs again and a gradient as large as the output, and does twice the arithmetic.
-        moved = call.input_bytes + result_bytes + call.backward * (call.input_bytes + output_bytes)
-        flops = workload.flops and workload.flops(trial.case) * (3 if call.backward else 1)
         yield {
-            "peak_bytes": None if contender.graphed else peak,  # a graph allocates when it is captured
+            "peak_bytes": peak if contender.weighable else None,
             "input_bytes": call.input_bytes,
             "result_bytes": result_bytes,
-            "gb_per_s": moved / timing.median_ms / 1e6,
-            "tflop_per_s": flops and flops / timing.median_ms / 1e9,
+            "moved_bytes": call.input_bytes + result_bytes + call.backward * (call.input_bytes + output_bytes),
+            "flops": workload.flops and workload.flops(trial.case) * (3 if call.backward else 1),
         }
     if workload.exact and contender.comparable and _pairs(trial.case) <= _EXACT_PAIRS[site.device.type]:
         yield {"error": error_of(results, trial, site)}
+
+
+def take_turn(trial: Trial, site: Site) -> Fields:
+    """The inputs are made anew, so that a contender holds no memory while the others run."""
+    with prepared(trial, site) as call:
+        yield {"turn": _turn(call, trial, site)}
 
 
 def count_launches(trial: Trial, site: Site) -> Fields:
@@ -62,28 +69,30 @@ def count_launches(trial: Trial, site: Site) -> Fields:
 
 
 def start_cold(trial: Trial, site: Site) -> Fields:
-    """In a new process with an empty TRITON_CACHE_DIR: the first call, and the kernels that other sizes then add."""
-    cache = Path(os.environ["TRITON_CACHE_DIR"])
+    """In a new process with empty `KERNEL_CACHES`: the first call, and the kernels that other sizes then add."""
+
+    def kernels() -> set[Path]:
+        return {path for name, pattern in KERNEL_CACHES.items() for path in Path(os.environ[name]).rglob(pattern)}
+
     yield from warm_up(trial, site)
-    compiled = set(cache.rglob("*.cubin"))
+    compiled = kernels()
     for points in (trial.case.points + 37, 2 * trial.case.points):
         with prepared(replace(trial, case=replace(trial.case, points=points)), site) as call:
             call()
-    yield {"recompiled": len(set(cache.rglob("*.cubin")) - compiled)}
+    yield {"recompiled": len(kernels() - compiled)}
 
 
 def ceilings(dtypes: Sequence[str], site: Site) -> Fields:
     """What the device reaches in a large copy (bytes read plus written) and in a large matrix product."""
 
     def milliseconds(function: meters.Function) -> float:
-        function()
-        return meters.timing(function, site.device).median_ms
+        return statistics.median(ms for _ in range(3) for ms in meters.turn(function, site.device).blocks_ms)
 
     elements, side = (2**27, 8192) if site.device.type == "cuda" else (2**24, 1024)
     source = torch.rand(elements, device=site.device)
     copy = functools.partial(torch.empty_like(source).copy_, source)
     yield {"copy GB/s": 2 * source.nbytes / milliseconds(copy) / 1e6}
-    for dtype in dtypes:
+    for dtype in dtypes if site.device.type == "cuda" else ["float32"]:  # most CPUs only emulate the others
         left, right = torch.randn(2, side, side, device=site.device, dtype=DTYPES[dtype])
         product = functools.partial(torch.mm, left, right)
         yield {f"{dtype} TFLOP/s": 2 * side**3 / milliseconds(product) / 1e9}
@@ -102,17 +111,22 @@ def error_of(results: Sequence[Tensor], trial: Trial, site: Site) -> float:
     return torch.stack(errors).max().item()
 
 
+def _turn(call: meters.Function, trial: Trial, site: Site) -> meters.Turn:
+    turn = meters.turn(call, site.device)
+    starts_threads = WORKLOADS[trial.case.workload].contenders[trial.contender].starts_threads
+    return turn._replace(waiting=None) if starts_threads else turn
+
+
 def _fallback_note(trial: Trial, device: torch.device) -> str:
     """Nobody sees a worker's warnings, and figures from a GPU pass for the kernels' unless they say otherwise."""
     obstacle = device.type == "cuda" and is_ours(trial.contender) and triton_obstacle(device)
     return f"the PyTorch fallback ran: {obstacle}" if obstacle else ""
 
 
-def _first_call_ms(call: meters.Function, device: torch.device) -> float:
-    # What PyTorch loads for any first product and backward pass is no contender's doing.
+def _load_pytorch(device: torch.device) -> None:
+    """What PyTorch loads for any first product and backward pass must not count as a contender's first call."""
     matrix = torch.ones(2, 2, device=device, requires_grad=True)
     torch.autograd.grad(matrix @ matrix, matrix, matrix)
-    return 1e3 * meters.seconds(call, device)
 
 
 def _exact(trial: Trial, site: Site) -> Sequence[Tensor]:

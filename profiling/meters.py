@@ -7,26 +7,32 @@ import tracemalloc
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 from torch.autograd import DeviceType
 from torch.autograd.profiler import profile  # torch.profiler's wrapper spends seconds importing the compiler
 
+from pointattn.profiling import machine
+
 Function = Callable[[], Any]
 
 _BLOCK_SECONDS = 0.005  # long enough to hide the wait for the device at its end
-_WARM_UP_SECONDS = 0.02
-_TIMING_SECONDS = 0.05
-_FEWEST_BLOCKS = 3
+_WARM_UP_SECONDS = 0.01
+_TIMING_SECONDS = 0.01
+_WORKING_SHARE = 0.05  # a thread that runs less, such as the memory watchdog, holds nobody up by waiting
 
 
-class Timing(NamedTuple):
-    """Milliseconds a call: the median and the quartiles."""
+class Turn(NamedTuple):
+    """One short spell of timing.
 
-    median_ms: float
-    low_ms: float
-    high_ms: float
-    calls: int
+    Attributes:
+        blocks_ms: milliseconds a call, in each block of calls.
+        waiting: the largest share of the time that a working thread waited for a core, where the system tells.
+    """
+
+    first_call_ms: float
+    blocks_ms: list[float]
+    calls: int = 1
+    waiting: float | None = None
 
 
 def seconds(function: Function, device: torch.device, calls: int = 1) -> float:
@@ -39,20 +45,18 @@ def seconds(function: Function, device: torch.device, calls: int = 1) -> float:
     return time.perf_counter() - start
 
 
-def timing(function: Function, device: torch.device) -> Timing:
-    """Time blocks of calls as a training loop makes them, so that Python counts whenever the device waits for it.
-
-    The function should have been called once already.
-    """
+def turn(function: Function, device: torch.device) -> Turn:
+    """Time blocks of calls as a training loop makes them, so that Python counts whenever the device waits for it."""
     warm_up = [seconds(function, device)]
     while sum(warm_up) < _WARM_UP_SECONDS:
         warm_up.append(seconds(function, device))
     calls = math.ceil(_BLOCK_SECONDS / min(warm_up))
-    blocks = warm_up if len(warm_up) == 1 else []  # for so slow a function the first call was warm-up enough
-    while len(blocks) < _FEWEST_BLOCKS or sum(blocks) < _TIMING_SECONDS:
+    blocks: list[float] = []
+    before = machine.thread_seconds()
+    while sum(blocks) < _TIMING_SECONDS:
         blocks.append(seconds(function, device, calls))
-    median, low, high = np.quantile(np.array(blocks) * 1e3 / calls, [0.5, 0.25, 0.75]).tolist()
-    return Timing(median, low, high, calls * len(blocks))
+    waiting = _waiting(before, sum(blocks))
+    return Turn(1e3 * warm_up[0], [1e3 * block / calls for block in blocks], calls * len(blocks), waiting)
 
 
 def peak_bytes(function: Function, device: torch.device) -> int:
@@ -63,7 +67,7 @@ def peak_bytes(function: Function, device: torch.device) -> int:
         function()
         return torch.cuda.max_memory_allocated(device) - before
     with profile(profile_memory=True) as trace:
-        tracemalloc.start()  # NumPy's arrays bypass PyTorch's allocator
+        tracemalloc.start()  # NumPy's and Numba's arrays bypass PyTorch's allocator
         try:
             function()
             outside_torch = tracemalloc.get_traced_memory()[1]
@@ -84,6 +88,15 @@ def launches(function: Function, device: torch.device) -> int:
     kind = DeviceType.CUDA if on_gpu else DeviceType.CPU
     events = trace.kineto_results.events()  # type: ignore[union-attr]
     return sum(event.device_type() == kind and not event.is_user_annotation() for event in events)
+
+
+def _waiting(before: dict[str, tuple[float, float]], elapsed: float) -> float | None:
+    shares = []
+    for thread, (ran, waited) in machine.thread_seconds().items():
+        had_run, had_waited = before.get(thread, (0, 0))
+        if ran - had_run > _WORKING_SHARE * elapsed:
+            shares.append((waited - had_waited) / elapsed)
+    return max(shares, default=None)
 
 
 def _wait(device: torch.device) -> None:

@@ -2,16 +2,17 @@
 
 import csv
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, get_origin
 
 from pointattn.files import atomic_path
+from pointattn.profiling.machine import FULL_PRECISION
 from pointattn.profiling.trial import OURS, Case, Trial, is_ours
 
 FORMAT = "pointattn-profile"
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_FILE_BYTES = 64 * 2**20
 _LARGEST_NUMBER = 1e100  # a chart's axis must be able to reach past it
 
@@ -24,6 +25,11 @@ NOT_RUN = "not run"
 MET = "met"
 MISSED = "missed"
 NOT_MEASURED = "not measured"
+TOO_NOISY = "too noisy"
+
+# A time is not trusted if a thread waited for a core for a larger share of it, or if its quartiles lie further apart.
+MOST_WAITING = 0.15
+_MOST_SPREAD = 0.25
 
 
 @dataclass
@@ -38,6 +44,7 @@ class Measurement:
     low_ms: float | None = None
     high_ms: float | None = None
     calls: int | None = None
+    waiting: float | None = None
     first_call_ms: float | None = None
     peak_bytes: int | None = None
     input_bytes: int | None = None
@@ -52,6 +59,11 @@ class Measurement:
     @property
     def trial(self) -> Trial:
         return Trial(self.case, self.contender, self.mode)
+
+    @property
+    def spread(self) -> float:
+        """Half the distance between the quartiles, as a share of the median."""
+        return ((self.high_ms or 0) - (self.low_ms or 0)) / 2 / (self.median_ms or 1)
 
 
 @dataclass
@@ -85,9 +97,13 @@ class Results:
     @property
     def provenance(self) -> str:
         """One line that says what the figures are figures of."""
-        kind = "CPU figures: the PyTorch fallback, not the Triton kernels. " if self.on_cpu else ""
-        versions = [name for name in (OURS, "torch", "triton", "cuda") if name in self.machine]
-        return f"{kind}{self.machine['hardware']}; {', '.join(f'{name} {self.machine[name]}' for name in versions)}"
+        names = [name for name in (OURS, "torch", "numba", "triton", "cuda") if name in self.machine]
+        parts = [self.machine["hardware"], ", ".join(f"{name} {self.machine[name]}" for name in names)]
+        if (precision := self.machine.get("matmul", FULL_PRECISION)) != FULL_PRECISION:
+            parts.append(f"float32 products in {precision}")
+        if "backend" in self.machine:
+            parts.append(f"on {self.machine['backend']}")
+        return "; ".join(parts)
 
     def contests(self) -> dict[tuple[Case, str], list[Measurement]]:
         """The measurements by case and mode, in the order in which they were made."""
@@ -97,10 +113,18 @@ class Results:
         return grouped
 
 
-def best_rival(measurements: Iterable[Measurement], quantity: str = "median_ms") -> Measurement | None:
-    """The rival with the least of a quantity."""
-    rivals = [each for each in measurements if not is_ours(each.contender) and getattr(each, quantity)]
-    return min(rivals, key=lambda each: getattr(each, quantity), default=None)
+def best_rival(measurements: Iterable[Measurement]) -> Measurement | None:
+    """The fastest of those that are not ours."""
+    rivals = [each for each in measurements if not is_ours(each.contender) and each.median_ms]
+    return min(rivals, key=lambda each: each.median_ms or 0, default=None)
+
+
+def too_noisy(ours: Measurement, rivals: Sequence[Measurement]) -> bool:
+    """Whether the ratio of the fastest rival's time to ours says more about the machine than about either."""
+    # Any rival that had to wait for a core might otherwise have been the fastest.
+    has_waited = any((each.waiting or 0) > MOST_WAITING for each in (ours, *rivals))
+    fastest = min((each for each in rivals if each.median_ms), key=lambda each: each.median_ms or 0, default=ours)
+    return has_waited or max(ours.spread, fastest.spread) > _MOST_SPREAD
 
 
 def rounded(value: float | None) -> str:
@@ -141,8 +165,8 @@ def read_json(path: Path) -> Results:
         raise ValueError(f"{foreign}: it is not JSON, or is cut short ({error})") from error
     if not isinstance(content, dict) or content.pop("format", None) != FORMAT:
         raise ValueError(f'{foreign}: it lacks "format": "{FORMAT}"')
-    if (version := content.pop("format_version", None)) != FORMAT_VERSION:
-        raise ValueError(f"{path} has format version {version}, and this pointattn reads version {FORMAT_VERSION}")
+    if (version := content.pop("format_version", None)) not in (1, FORMAT_VERSION):
+        raise ValueError(f"{path} has format version {version}, and this pointattn reads 1 to {FORMAT_VERSION}")
     try:
         results = _build(Results, content)
         results.measurements = [
@@ -154,6 +178,8 @@ def read_json(path: Path) -> Results:
             raise ValueError("it holds no measurements")
         if any(each.case.points == 0 for each in results.measurements):
             raise ValueError("points cannot be 0")
+        if version == 1 and results.on_cpu:  # that release had no CPU kernels
+            results.machine["backend"] = "the PyTorch fallback"
         _ = results.provenance  # it needs the device and the hardware
     except (KeyError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error

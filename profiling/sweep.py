@@ -4,7 +4,8 @@ from collections.abc import Iterable, Sequence
 
 import torch
 
-from pointattn.profiling.trial import DTYPES, FORWARD, LIMITS, OURS, STEP, Case, Trial
+from pointattn.profiling import machine
+from pointattn.profiling.trial import DTYPES, FORWARD, LIMITS, OURS, STEP, Case, Contest, Trial
 from pointattn.profiling.workloads import GEOMETRY, LAYERS, MODULES, NETWORKS, OPERATORS, WORKLOADS
 
 MAX_TRIALS = 5000
@@ -13,7 +14,8 @@ MAX_SCORES = {"cpu": 2**38, "cuda": 2**46}  # of attention among all points; mor
 
 GROUPS = {"attention": OPERATORS, "modules": MODULES, "geometry": GEOMETRY, "layers": LAYERS, "networks": NETWORKS}
 # Each operator once. The others of the group are variations.
-DEFAULT_WORKLOADS = ("point", "point-bias", "wca", "channel", "pool-soft", "pool-hard", "unpool", "offset")
+ATTENTION_WORKLOADS = ("point", "point-bias", "wca", "channel", "pool-soft", "pool-hard", "unpool", "offset")
+DEFAULT_WORKLOADS = (*ATTENTION_WORKLOADS, "fps", "knn")
 
 
 def choose_workloads(names: Iterable[str]) -> list[str]:
@@ -26,14 +28,14 @@ def choose_workloads(names: Iterable[str]) -> list[str]:
     return list(dict.fromkeys(chosen))
 
 
-def default_contenders(case: Case, mode: str, device: torch.device) -> list[str]:
-    """Ours and every rival that applies. On a CPU that leaves out torch.compile, which takes minutes there."""
+def default_contenders(case: Case, mode: str, device: torch.device, compiled: bool) -> list[str]:
+    """Ours and every rival that applies, with or without those that torch.compile must build."""
     return [
         name
         for name, contender in WORKLOADS[case.workload].contenders.items()
         if contender.by_default
-        and contender.applies(Trial(case, name, mode), device)
-        and (device.type == "cuda" or not contender.compiled)
+        and contender.can_run(Trial(case, name, mode), device)
+        and (compiled or not contender.compiled)
     ]
 
 
@@ -45,8 +47,8 @@ def plan(
     rivals: Sequence[str] = (),
     packed: bool = False,
     **sizes: int | None,
-) -> list[Trial]:
-    """Every trial of a sweep, small sizes first. What is not given takes each workload's default for the device.
+) -> list[Contest]:
+    """Every contest of a sweep, small sizes first. What is not given takes each workload's default for the device.
 
     Args:
         rivals: names of contenders, or their first words ("sdpa"); "all" or "none".
@@ -54,34 +56,41 @@ def plan(
     """
     given = {name: size for name, size in sizes.items() if size is not None}
     _check(workloads, points, dtypes, rivals, packed, given)
-    trials = []
+    contests: list[Contest] = []
     for name in workloads:
         workload = WORKLOADS[name]
         defaults = (workload.gpu if device.type == "cuda" else workload.cpu)._asdict()
         defaults |= {size: value for size, value in given.items() if defaults[size]}
-        wanted = dtypes or ["bfloat16" if device.type == "cuda" else "float32"]
+        wanted = dtypes or [machine.usual_dtype(device)]
         for dtype in [dtype for dtype in dict.fromkeys(wanted) if dtype in workload.dtypes] or ["float32"]:
             for count in sorted(set(points or defaults["points"])):
                 case = Case(name, **defaults | {"points": count}, dtype=dtype, packed=packed)
                 _check_case(case, device)
                 for mode in (FORWARD, STEP) if workload.differentiable else (FORWARD,):
-                    trials += [Trial(case, contender, mode) for contender in _contenders(case, mode, device, rivals)]
-                if len(trials) > MAX_TRIALS:
+                    contests.append([Trial(case, each, mode) for each in _contenders(case, mode, device, rivals)])
+                if sum(map(len, contests)) > MAX_TRIALS:
                     raise ValueError(f"a run takes at most {MAX_TRIALS:,} trials; choose fewer sizes or operators")
+    contenders = {trial.contender for contest in contests for trial in contest}
     for rival in rivals:
-        if rival not in ("all", "none") and not any(_is_named(trial.contender, rival) for trial in trials):
+        if rival not in ("all", "none") and not any(_is_named(name, rival) for name in contenders):
             raise ValueError(f"the rival {rival} applies to none of these operators and dtypes on {device.type}")
-    return trials
+    return contests
+
+
+def largest_first(contests: list[Contest]) -> list[list[Contest]]:
+    """Two stages: the last contest of each sweep, then the rest. A run that is cut short thus has its summary."""
+    last = list({contest[0].case.series: contest for contest in contests}.values())
+    return [last, [contest for contest in contests if contest not in last]]
 
 
 def _contenders(case: Case, mode: str, device: torch.device, rivals: Sequence[str]) -> list[str]:
-    if not rivals:
-        return default_contenders(case, mode, device)
+    if not rivals:  # on a CPU, torch.compile would take many times as long as all the rest
+        return default_contenders(case, mode, device, compiled=device.type == "cuda")
     return [
         name
         for name, contender in WORKLOADS[case.workload].contenders.items()
         if (name == OURS or any(rival == "all" or _is_named(name, rival) for rival in rivals))
-        and contender.applies(Trial(case, name, mode), device)
+        and contender.can_run(Trial(case, name, mode), device)
     ]
 
 
@@ -124,5 +133,5 @@ def _check_case(case: Case, device: torch.device) -> None:
             f"{case.workload} at {case.label} has more than {MAX_SCORES[device.type]:,} scores, too many to time on "
             f"{device.type}; choose smaller --sizes or other --operators"
         )
-    if case.neighbors > case.points:
+    if case.neighbors > case.points // (2 if case.packed else 1):  # the shortest cloud of a pack has half the mean
         raise ValueError(f"{case.workload} needs at least as many points as neighbors; got {case.label}")

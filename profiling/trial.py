@@ -10,7 +10,9 @@ DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch
 
 FORWARD = "forward"
 STEP = "step"  # forward and backward
-COLD = "cold"  # the first step of a new process with an empty kernel cache
+COLD = "cold"  # the first call of a new process with an empty kernel cache
+WARM = "warm"  # the first call of the next process, which finds the kernels in that cache
+FIRST_CALLS = (COLD, WARM)
 
 # The smallest and largest value of each size.
 LIMITS = {
@@ -60,6 +62,10 @@ class Trial:
     case: Case
     contender: str = OURS
     mode: str = STEP
+
+
+# Trials whose times will be compared, and which are therefore timed in turns.
+Contest = list[Trial]
 
 
 @dataclass(frozen=True)

@@ -115,6 +115,8 @@ class Worker:
 def serve(descriptor: int, memory_bytes: int) -> None:
     """The worker's side."""
     threading.Thread(target=_watch, args=(memory_bytes, os.getppid()), daemon=True).start()
+    if (threads := os.environ.get("OMP_NUM_THREADS", "")).isdecimal():  # PyTorch would stop at the physical cores
+        torch.set_num_threads(int(threads))
     connection = Connection(descriptor)
     while True:
         job, arguments = connection.recv()

@@ -2,6 +2,7 @@
 
 import functools
 import importlib.util
+import random
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
@@ -11,12 +12,15 @@ import torch
 from torch import Tensor
 
 from pointattn import Packing, use_backend
-from pointattn.profiling import clouds
+from pointattn.backend import BACKENDS
+from pointattn.profiling import clouds, machine
 from pointattn.profiling.trial import DTYPES, OURS, Case, Site, Trial
 
 EAGER = "eager"
 COMPILE = "compile"
 OURS_COMPILED = f"{OURS}-compile"
+
+Applies = Callable[[Trial, torch.device], bool]
 
 
 class Inputs:
@@ -53,6 +57,10 @@ class Inputs:
         return torch.stack([part[torch.arange(count) * len(part) // count] for part in parts])
 
 
+def anywhere(trial: Trial, device: torch.device) -> bool:
+    return True
+
+
 @dataclass(frozen=True)
 class Contender:
     """One way to compute a workload.
@@ -63,21 +71,32 @@ class Contender:
         context: is held around building and measuring.
         applies: whether it can take a trial on a device.
         compiled: runs through torch.compile.
+        tuned: on a GPU, the compiler times its candidates for each kernel.
         graphed: is replayed from a CUDA graph.
         takes_packing: otherwise a packed case is given to it cloud by cloud.
         by_default: otherwise a sweep runs it only when asked to.
         comparable: false if its result follows another convention, so that no error can be given.
+        weighable: false if it allocates where the memory meter cannot see.
+        starts_threads: each call starts threads that wait for one another, which is no sign of a busy machine.
     """
 
     run: Callable[..., Tensor]
     arrange: Callable[[Sequence[Any]], Sequence[Any]] = list
     context: Callable[[], AbstractContextManager[Any]] = nullcontext
-    applies: Callable[[Trial, torch.device], bool] = lambda trial, device: True
+    applies: Applies = anywhere
     compiled: bool = False
+    tuned: bool = False
     graphed: bool = False
     takes_packing: bool = False
     by_default: bool = True
     comparable: bool = True
+    weighable: bool = True
+    starts_threads: bool = False
+
+    def can_run(self, trial: Trial, device: torch.device) -> bool:
+        """Whether it applies, and would really be compiled if it says so."""
+        stays_eager = self.compiled and trial.case.dtype == "bfloat16" and not machine.has_bfloat16(device)
+        return self.applies(trial, device) and not stays_eager
 
 
 class Sweep(NamedTuple):
@@ -123,22 +142,22 @@ def on_gpu(trial: Trial, device: torch.device) -> bool:
     return device.type == "cuda"
 
 
-def on_gpu_with(package: str) -> Callable[[Trial, torch.device], bool]:
+def on_cpu(trial: Trial, device: torch.device) -> bool:
+    return device.type == "cpu"
+
+
+def installed(package: str, where: Applies) -> Applies:
     """For a rival from another package, which takes part where it is installed."""
-    return lambda trial, device: on_gpu(trial, device) and importlib.util.find_spec(package) is not None
+    return lambda trial, device: where(trial, device) and importlib.util.find_spec(package) is not None
 
 
 def ours(run: Callable[..., Tensor]) -> dict[str, Contender]:
-    """The package as users call it, compiled, and on a GPU each backend that `auto` chooses from."""
-    contenders = {
-        OURS: Contender(run, takes_packing=True),
-        OURS_COMPILED: Contender(run, compiled=True, takes_packing=True, by_default=False),
-    }
-    for backend in ("triton", "torch"):
-        context = functools.partial(use_backend, backend)
-        contenders[f"{OURS}-{backend}"] = Contender(
-            run, context=context, applies=on_gpu, takes_packing=True, by_default=False
-        )
+    """The package as users call it, compiled, and on each backend that `auto` chooses from."""
+    form = functools.partial(Contender, run, takes_packing=True, by_default=False)
+    contenders = {OURS: form(by_default=True), OURS_COMPILED: form(compiled=True)}
+    for backend in BACKENDS:
+        if applies := {"triton": on_gpu, "numba": on_cpu, "torch": anywhere}.get(backend):
+            contenders[f"{OURS}-{backend}"] = form(context=functools.partial(use_backend, backend), applies=applies)
     return contenders
 
 
@@ -153,6 +172,7 @@ def doublings(first: int, last: int, step: int = 1) -> tuple[int, ...]:
 
 
 def _ragged_lengths(case: Case) -> tuple[int, ...]:
-    """From half to one and a half times `points`, with the total of the dense batch."""
+    """From half to one and a half times `points` in no order, with the total of the dense batch."""
     spread = [(2 * cloud + 1 - case.batch) * case.points / (2 * case.batch + 1) for cloud in range(case.batch)]
+    random.Random(0).shuffle(spread)
     return tuple(case.points + int(difference) for difference in spread)

@@ -1,5 +1,6 @@
 """What the package assumes of PyTorch's private parts. A new release of torch that changes one fails here first."""
 
+import inspect
 import sys
 
 import pytest
@@ -90,3 +91,36 @@ def test_the_openmp_runtime_is_the_one_that_torch_uses():
 
 def test_trees_of_results_are_mapped_together():
     assert internals.tree_map(lambda a, b: a + b, (1, [2]), (10, [20])) == (11, [22])
+
+
+def test_every_shape_is_compiled():
+    graphs = []
+    with torch._dynamo.config.patch(recompile_limit=1, accumulated_recompile_limit=1):
+        internals.compile_every_shape()
+        double = torch.compile(lambda x: 2 * x, dynamic=False, backend=lambda graph, _: graphs.append(graph) or graph)
+        for size in (2, 3, 4):
+            double(torch.ones(size))
+    assert len(graphs) == 3
+
+
+@pytest.mark.parametrize("is_asked", [False, True])
+def test_backward_is_compiled_with_forward_when_asked(is_asked):
+    from torch._dynamo.backends.common import aot_autograd
+
+    backward_graphs = []
+    backend = aot_autograd(
+        fw_compiler=lambda graph, _: graph, bw_compiler=lambda graph, _: backward_graphs.append(graph) or graph
+    )
+    with torch._functorch.config.patch(force_non_lazy_backward_lowering=False):
+        if is_asked:
+            internals.compile_backward_with_forward()
+        torch.compile(lambda x: x.sin(), backend=backend, dynamic=False)(torch.ones(2, requires_grad=True))
+    assert len(backward_graphs) == is_asked
+
+
+def test_varlen_attention_can_be_kept_from_cudnn():
+    from torch.nn.attention import varlen
+
+    assert "_should_use_cudnn(query.device.index)" in inspect.getsource(varlen)
+    with internals.varlen_without_cudnn():
+        assert not varlen._should_use_cudnn(0)

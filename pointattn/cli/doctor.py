@@ -23,15 +23,19 @@ def doctor(
     place, screen = machine.choose_device(device), console()
     for name, value in machine.describe(place).items():
         screen.print(Text(f"{name:10} {value}"))
-    with screen.status("Checking the operators"), warnings.catch_warnings():
+    checks = []
+    with screen.status("Checking the operators; new kernels are compiled first") as status, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "pointattn is using")  # the reason is printed below
-        checks = list(examine(place))
+        for check in examine(place):
+            checks.append(check)
+            status.update(f"Checked {check.operator} in {check.dtype}; new kernels are compiled first")
 
-    table = Table("operator", "dtype", "backend", "error", "allowed", "parity", box=box.SIMPLE_HEAD, pad_edge=False)
+    columns = "operator", "dtype", "variant", "backend", "error", "allowed", "parity"
+    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, collapse_padding=True)
     for check in checks:
         errors = ("", "") if check.failure else (f"{check.error:.1e}", f"{check.allowed:.1e}")
         outcome = Text("ok", "green") if check.passed else Text(f"FAILED {check.failure[:200]}", "bold red")
-        table.add_row(check.operator, check.dtype, check.backend, *errors, outcome)
+        table.add_row(check.operator, check.dtype, check.variant, check.backend, *errors, outcome)
     screen.print(table)
     for backend, reason in dict.fromkeys((check.backend, check.reason) for check in checks):
         screen.print(Text(f"Why {backend}: {reason}."), soft_wrap=True)

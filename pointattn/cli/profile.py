@@ -12,7 +12,9 @@ import typer
 from pointattn.cli.console import console
 
 DEFAULT_FOLDER = Path("pointattn-profile")
-TARGET_MINUTES = 8
+TARGET_MINUTES = {"cpu": 6, "cuda": 8}
+# The default run. On a CPU it always completes its summary, and only leaves out other sizes when it is late.
+GPU_MINUTES, CPU_HURRY_SECONDS = 5, 45
 
 
 def _option(panel: str, text: str, *names: str, **settings: Any) -> Any:
@@ -39,7 +41,8 @@ def profile(
         Names,
         _what(
             "Such as point, point-bias, cross, wca, channel, pool-soft, pool-hard, unpool, offset, fps or knn; "
-            "or a group: attention, modules, geometry, layers, networks. By default, each attention operator.",
+            "or a group: attention, modules, geometry, layers, networks. By default, each attention operator, "
+            "fps and knn.",
             "--operators",
             "--operator",
             metavar="NAMES",
@@ -66,15 +69,24 @@ def profile(
     cloud: Annotated[Path | None, _size("A point-cloud file to take coordinates from.", metavar="FILE")] = None,
     out: Annotated[Path | None, _how(f"By default a new folder in {DEFAULT_FOLDER}.", metavar="FOLDER")] = None,
     device: Annotated[str | None, _how("cpu, cuda or cuda:INDEX. By default a GPU if there is one.")] = None,
+    threads: Annotated[int | None, _how("CPU threads for every contender. By default PyTorch's number.", min=1)] = None,
     jobs: Annotated[int | None, _how("Processes that compile side by side.", min=1, max=64)] = None,
     memory: Annotated[float | None, _how("Main memory for each process, in GB.", min=0.5, max=1e6)] = None,
     minutes: Annotated[
-        float | None, _how(f"Time limit; {TARGET_MINUTES} for --targets on a GPU.", min=0.1, max=1e6)
+        float | None,
+        _how(
+            f"Time limit. For --targets it is {TARGET_MINUTES['cpu']} on a CPU and {TARGET_MINUTES['cuda']} on a GPU.",
+            min=0.1,
+            max=1e6,
+        ),
+    ] = None,
+    resume: Annotated[
+        Path | None, _how("The folder of an earlier --targets, to measure what it left open.", metavar="FOLDER")
     ] = None,
 ) -> None:
     """Time the operators against their rivals, and write tables and charts of latency and memory against N."""
     from pointattn.profiling import goals, machine, report, sweep
-    from pointattn.profiling.results import FAILED
+    from pointattn.profiling.results import FAILED, NOT_MEASURED
     from pointattn.profiling.runner import Limits
     from pointattn.profiling.targets import targets_for
     from pointattn.profiling.trial import is_ours
@@ -89,35 +101,54 @@ def profile(
         raise ValueError(f"there is no model {unknown[0]!r}; choose from {', '.join(NETWORKS)}")
     workloads = sweep.choose_workloads([*_split(operators), *["modules"] * modules, *_split(model)])
     shape = {"batch": batch, "heads": heads, "width": width, "queries": queries, "neighbors": neighbors}
-    table = []
-    if targets:
-        if sizes or dtype or rivals or packed or any(size is not None for size in shape.values()):
-            raise ValueError("--targets has its own sizes, dtypes and rivals; only the operators can be chosen")
-        table = [each for each in targets_for(place) if not workloads or each.trial.case.workload in workloads]
-        if not table:
-            raise ValueError(f"there is no target for {', '.join(workloads)} on {place.type}")
-        trials = goals.trials_of(table)
-        minutes = minutes or (TARGET_MINUTES if place.type == "cuda" else None)
-    else:
-        chosen = workloads or sweep.DEFAULT_WORKLOADS
-        trials = sweep.plan(chosen, place, _counts(sizes), _split(dtype), _split(rivals), packed, **shape)
-    limits = replace(Limits.of(place, jobs), total_seconds=60 * (minutes or math.inf))
+    is_customized = sizes or dtype or rivals or packed or any(size is not None for size in shape.values())
+    limits = Limits.of(place, jobs, threads)
     if memory:
         limits = replace(limits, memory_bytes=int(memory * 1e9))
+    results = report.begin(place, limits.threads, cloud, resume)
+    table = []
+    if targets or resume:
+        if is_customized:
+            raise ValueError("--targets has its own sizes, dtypes and rivals; only the operators can be chosen")
+        every = targets_for(place)
+        chosen = [each for each in every if not workloads or each.trial.case.workload in workloads]
+        if not chosen:
+            raise ValueError(f"there is no target for {', '.join(workloads)} on {place.type}")
+        kept = {each.trial for each in results.measurements}
+        table = [each for each in every if each in chosen or each.trial in kept]
+        stages = goals.unfinished(chosen, results)
+        minutes = minutes or TARGET_MINUTES[place.type]
+    else:
+        names = workloads or sweep.DEFAULT_WORKLOADS
+        stages = [sweep.plan(names, place, _counts(sizes), _split(dtype), _split(rivals), packed, **shape)]
+        if not (workloads or is_customized):
+            stages = sweep.largest_first(stages[0])
+            if place.type == "cuda":
+                minutes = minutes or GPU_MINUTES
+            elif not minutes:
+                limits = replace(limits, hurry_seconds=CPU_HURRY_SECONDS)
+    limits = replace(limits, total_seconds=60 * (minutes or math.inf))
 
-    folder = out or DEFAULT_FOLDER / f"{datetime.now():%Y-%m-%d-%H%M%S}"
+    folder = out or resume or DEFAULT_FOLDER / f"{datetime.now():%Y-%m-%d-%H%M%S}"
+
+    def save() -> None:
+        results.verdicts = goals.judge(table, results)
+        report.save(results, folder)
+
     screen = console()
-    results = report.collect(trials, place, limits, cloud, out or DEFAULT_FOLDER, screen)
+    parent = out or resume or DEFAULT_FOLDER
+    report.collect(results, stages, place, limits, cloud, parent, screen, save if table else lambda: None)
     if not results.measurements:
         raise KeyboardInterrupt("nothing had been measured yet")
-    results.verdicts = goals.judge(table, results)
-    report.save(results, folder)
+    save()
     try:
         report.present(results, folder, screen)
     except KeyboardInterrupt:
         raise KeyboardInterrupt(f"the figures are kept; pointattn plot {folder} draws them") from None
+    if any(verdict.outcome == NOT_MEASURED for verdict in results.verdicts):
+        screen.print(f"To measure the rest, repeat the command with --resume {folder}", markup=False, soft_wrap=True)
     if results.interrupted:
-        raise KeyboardInterrupt(f"{len(results.measurements)} of {len(trials)} trials are kept in {folder}")
+        raise KeyboardInterrupt(f"{len(results.measurements)} trials are kept in {folder}")
     if failed := [each for each in results.measurements if each.status == FAILED and is_ours(each.contender)]:
         raise RuntimeError(
             f"pointattn failed in {len(failed)} trials, first {failed[0].case.workload}: {failed[0].note}"

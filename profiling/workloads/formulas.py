@@ -4,6 +4,10 @@ They compute what `pointattn.reference` does, but are written for speed, so as n
 touch the small tensors, and the bias is summed unit by unit with no axis of its own.
 """
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional
@@ -18,8 +22,17 @@ def attention(q: Tensor, k: Tensor, v: Tensor, *position: Tensor) -> Tensor:
 
 def sdpa(q: Tensor, k: Tensor, v: Tensor, *position: Tensor) -> Tensor:
     bias = _bias(*position).to(q.dtype) if position else None
+    attend = partial(functional.scaled_dot_product_attention, attn_mask=bias)
     q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return functional.scaled_dot_product_attention(q, k, v, bias).transpose(1, 2)
+    return (padded(attend, q, k, v) if q.is_cuda else attend(q, k, v)).transpose(1, 2)
+
+
+def padded(attend: Callable[..., Any], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    """The fused GPU kernels refuse heads that are not a multiple of 8 wide, so their users pad them with zeros."""
+    width = q.shape[-1]
+    if width % 8 == 0:
+        return attend(q, k, v)
+    return attend(*(functional.pad(x, (0, -width % 8)) for x in (q, k, v)), scale=width**-0.5)[..., :width]
 
 
 def flex(q: Tensor, k: Tensor, v: Tensor, *position: Tensor) -> Tensor:
@@ -79,9 +92,9 @@ def supertoken_pool(tokens: Tensor, k: Tensor, v: Tensor, hard: bool) -> Tensor:
     return pool(assign(tokens, k, hard), v, hard)
 
 
-def pool_then_unpool(tokens: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    assignment = assign(tokens, k, hard=False)
-    return mix(assignment, pool(assignment, v))
+def pool_then_unpool(tokens: Tensor, k: Tensor, v: Tensor, hard: bool = False) -> Tensor:
+    assignment = assign(tokens, k, hard)
+    return mix(assignment, pool(assignment, v, hard))
 
 
 def offset_attention(q: Tensor, k: Tensor, v: Tensor) -> Tensor:

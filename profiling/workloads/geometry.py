@@ -2,15 +2,18 @@
 
 import functools
 import importlib
+import math
+import timeit
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from pointattn import Packing, nn
 from pointattn import functional as F
-from pointattn import nn
 from pointattn.profiling.trial import OURS
 from pointattn.profiling.workload import (
     EAGER,
@@ -20,19 +23,24 @@ from pointattn.profiling.workload import (
     Workload,
     doublings,
     formula,
-    on_gpu_with,
+    installed,
+    on_cpu,
+    on_gpu,
     ours,
 )
 
 POINTNET2 = "pointnet2_ops"
+# The packages to beat on a CPU, by workload.
+STRONGEST_ON_CPU = {"fps": "fpsample", "knn": "pykdtree"}
 
-_CPU = Sweep(doublings(9, 12), batch=1)
+_CPU = Sweep(doublings(10, 13), batch=1)
 _GPU = Sweep(doublings(10, 14), batch=16)
-_with_pointnet2 = on_gpu_with(POINTNET2)
+_with_pointnet2 = installed(POINTNET2, on_gpu)
 
 
 def _quarter(make: Inputs) -> int:
-    return make.case.points // 4
+    """Only the doctor's cases set the queries."""
+    return make.case.queries or make.case.points // 4
 
 
 def _ball_inputs(make: Inputs) -> list[Any]:
@@ -48,6 +56,12 @@ def _interpolation_inputs(make: Inputs) -> list[Any]:
 def _grouping_inputs(make: Inputs) -> list[Any]:
     xyz = make.xyz()
     return [make.per_point(make.case.width), F.knn(xyz, xyz, min(make.case.neighbors, make.case.points)).index]
+
+
+def _sample(xyz: Tensor, count: int, packing: Packing | None = None) -> Tensor:
+    """Indices that count within each cloud, as the rivals' do."""
+    index = F.farthest_point_sample(xyz, count, packing=packing)
+    return index if packing is None else index - packing.bounds_on(xyz.device)[:-1, None]
 
 
 # The reference goes cloud by cloud and sorts whole rows, for exact ties. These are what users write.
@@ -112,24 +126,77 @@ def _pointnet2_interpolate(features: Tensor, xyz: Tensor, queries: Tensor) -> Te
     return _pointnet2().three_interpolate(features.mT, index, _interpolation_weights(distance)).mT
 
 
+def _cpu_rival(package: str, run: Callable[..., Tensor], **options: Any) -> dict[str, Contender]:
+    return {package: Contender(run, applies=installed(package, on_cpu), weighable=False, **options)}
+
+
+def _stack(arrays: list[np.ndarray]) -> Tensor:
+    return torch.from_numpy(arrays[0][None] if len(arrays) == 1 else np.stack(arrays))
+
+
+def _fpsample(xyz: Tensor, count: int, height: int) -> Tensor:
+    """Its quickest exact method. It counts the start in the order of its own tree, so its picks differ from ours."""
+    from fpsample import bucket_fps_kdline_sampling
+
+    return _stack([bucket_fps_kdline_sampling(cloud, count, height, 0).view(np.int64) for cloud in xyz.numpy()])
+
+
+_best_heights: dict[tuple[int, int], int] = {}
+
+
+def _with_best_height(inputs: Sequence[Any]) -> list[Any]:
+    """Adds the height of the tree at which fpsample is fastest, found by trying those that suit the size."""
+    xyz, count = inputs
+    cloud = xyz[:1] if xyz.ndim == 3 else xyz[None, : 4 * count]  # of a pack, as many points as its mean cloud has
+    points = cloud.shape[1]
+
+    def seconds(height: int) -> float:
+        return min(timeit.repeat(partial(_fpsample, cloud, count, height), number=1, repeat=1 + 2**16 // points))
+
+    if (points, count) not in _best_heights:
+        middle = max(2, round(0.55 * math.log2(points) - 2.4))
+        _best_heights[points, count] = min((middle, middle - 1, middle + 1), key=seconds)
+    return [xyz, count, _best_heights[points, count]]
+
+
+def _pykdtree(xyz: Tensor, k: int) -> Tensor:
+    from pykdtree.kdtree import KDTree
+
+    return _stack([KDTree(cloud).query(cloud, k)[0].reshape(-1, k) for cloud in xyz.numpy()])
+
+
+def _scipy(xyz: Tensor, k: int) -> Tensor:
+    from scipy.spatial import KDTree
+
+    trees = [KDTree(cloud, balanced_tree=False) for cloud in xyz.numpy()]
+    return _stack([tree.query(tree.data, k, workers=torch.get_num_threads())[0].reshape(-1, k) for tree in trees])
+
+
 _search = partial(Workload, quadratic=True, differentiable=False, dtypes=["float32"])
 
 GEOMETRY = {
     "fps": _search(
         "Farthest point sampling",
         lambda make: [make.xyz(), _quarter(make)],
-        ours(F.farthest_point_sample)
+        ours(_sample)
         | {EAGER: Contender(_sampling_loop)}
+        | _cpu_rival("fpsample", _fpsample, arrange=_with_best_height, comparable=False)
         | _pointnet2_rival(lambda xyz, count: _pointnet2().furthest_point_sample(xyz, count)),
         _CPU,
         _GPU,
+        per_point=False,
+        packs=True,
     ),
     "knn": _search(
         "k nearest neighbours",
         lambda make: [make.xyz(), make.case.neighbors],
-        ours(lambda xyz, k: F.knn(xyz, xyz, k).distance) | formula(lambda xyz, k: nearest_by_matrix(xyz, xyz, k)[0]),
+        ours(lambda xyz, k, packing=None: F.knn(xyz, xyz, k, packing=packing).distance)
+        | formula(lambda xyz, k: nearest_by_matrix(xyz, xyz, k)[0])
+        | _cpu_rival("pykdtree", _pykdtree)
+        | _cpu_rival("scipy", _scipy, starts_threads=True),
         _CPU._replace(neighbors=16),
         _GPU._replace(neighbors=32),
+        packs=True,
     ),
     "ball-query": _search(
         "Ball query",

@@ -8,10 +8,10 @@ from torch import Tensor
 
 from pointattn import Packing, compat
 from pointattn import functional as F
-from pointattn.profiling.workload import Contender, Inputs, Sweep, Workload, doublings, formula, on_gpu_with, ours
+from pointattn.profiling.workload import Contender, Inputs, Sweep, Workload, doublings, formula, ours
 from pointattn.profiling.workloads import formulas, operators
 from pointattn.profiling.workloads.modules import call_module, split_heads
-from pointattn.profiling.workloads.rivals import use_flashslice_tensor_cores
+from pointattn.profiling.workloads.rivals import WITH_FLASHSLICE, use_flashslice_tensor_cores
 
 _SHARED_PLANES = 8
 
@@ -119,7 +119,7 @@ LAYERS = {
         _transolver_inputs,
         ours(call_module)
         | formula(_transolver)
-        | {"flashslice": Contender(lambda layer, x: layer(x)[0], _as_flashslice, applies=on_gpu_with("flashslice"))},
+        | {"flashslice": Contender(lambda layer, x: layer(x)[0], _as_flashslice, applies=WITH_FLASHSLICE)},
         operators.TOKENS_CPU._replace(heads=2),
         operators.TOKENS_GPU._replace(batch=1, heads=8, queries=64, width=32),
     ),

@@ -74,12 +74,12 @@ MODULES = {
     "point-module": _among_points(
         "nn.PointAttention",
         partial(_module_and_features, nn.PointAttention),
-        ours(call_module) | attention_rivals(bias=False, around=_point_layer),
+        ours(call_module) | attention_rivals(bias=False, around=_point_layer, arrange=list),
     ),
     "point-bias-module": _among_points(
         "nn.PointAttention with position bias",
         lambda make: [*_module_and_features(nn.PointAttention, make, position_bias=True), make.xyz()],
-        ours(call_module) | attention_rivals(bias=True, around=_point_layer),
+        ours(call_module) | attention_rivals(bias=True, around=_point_layer, arrange=list),
         packs=False,  # cloud by cloud, the rivals' BatchNorm would have other statistics
     ),
     "channel-module": _module(

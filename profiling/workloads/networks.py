@@ -45,7 +45,8 @@ NETWORKS = {
         {
             OURS: Contender(call_module),
             OURS_COMPILED: Contender(call_module, compiled=True),
-            OURS_GRAPHED: Contender(call_module, applies=_is_inference_on_gpu, graphed=True),
+            # A graph allocates when it is captured.
+            OURS_GRAPHED: Contender(call_module, applies=_is_inference_on_gpu, graphed=True, weighable=False),
             **formula(call_module, context=dense_attention),
         },
         cpu=Sweep(doublings(10, 12), batch=2),

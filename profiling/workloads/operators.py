@@ -12,7 +12,7 @@ from pointattn import functional as F
 from pointattn.profiling.trial import Case
 from pointattn.profiling.workload import Inputs, Sweep, Workload, doublings, formula, ours
 from pointattn.profiling.workloads import formulas
-from pointattn.profiling.workloads.rivals import VARLEN, attention_rivals, flashslice, heads_first
+from pointattn.profiling.workloads.rivals import Run, attention_rivals, flashslice, heads_first, varlen, varlen_rivals
 
 ALL_PAIRS_CPU = Sweep(doublings(8, 11), batch=1, heads=1, width=32)
 ALL_PAIRS_GPU = Sweep(doublings(9, 15), batch=4, heads=4, width=64)
@@ -43,6 +43,21 @@ def _attention(q: Tensor, k: Tensor, v: Tensor, *position: Tensor, packing: Pack
     return F.point_attention(q, k, v, position=Position(*position) if position else None, packing=packing)
 
 
+def _patch_inputs(make: Inputs) -> list[Any]:
+    return [*_qkv(make), Packing.from_lengths(torch.tensor(make.lengths, device=make.device))]
+
+
+def _as_pack(attend: Run) -> Run:
+    """Patches of one length, given as a pack, which is how Point Transformer V3 holds them."""
+    return lambda q, k, v, packing: attend(*(x.flatten(0, 1) for x in (q, k, v)), packing=packing).unflatten(
+        0, q.shape[:2]
+    )
+
+
+def _as_batch(attend: Run) -> Run:
+    return lambda q, k, v, packing: attend(q, k, v)
+
+
 def _wca(
     q: Tensor, k: Tensor, v: Tensor, keep: Tensor, *position: Tensor, normalize: str, packing: Packing | None = None
 ) -> Tensor:
@@ -58,8 +73,8 @@ def _pool(tokens: Tensor, k: Tensor, v: Tensor, hard: bool, packing: Packing | N
     return F.supertoken_pool(tokens, k, v, hard=hard, packing=packing)[0]
 
 
-def _unpool(tokens: Tensor, k: Tensor, v: Tensor, packing: Packing | None = None) -> Tensor:
-    pooled, assignment = F.supertoken_pool(tokens, k, v, packing=packing)
+def _unpool(tokens: Tensor, k: Tensor, v: Tensor, hard: bool = False, packing: Packing | None = None) -> Tensor:
+    pooled, assignment = F.supertoken_pool(tokens, k, v, hard=hard, packing=packing)
     return F.supertoken_unpool(assignment, pooled)
 
 
@@ -90,7 +105,19 @@ def _pool_workload(title: str, hard: bool) -> Workload:
 
 OPERATORS = {
     "point": _among_points(
-        "Point-wise attention", _qkv, ours(_attention) | attention_rivals(bias=False) | {"sdpa-varlen": VARLEN}
+        "Point-wise attention",
+        _qkv,
+        ours(_attention) | attention_rivals(bias=False) | varlen_rivals(varlen, packed=True),
+    ),
+    "patches": _among_points(
+        "Attention within packed patches",
+        _patch_inputs,
+        ours(_as_pack(_attention))
+        | varlen_rivals(_as_pack(varlen), packed=False)
+        | attention_rivals(bias=False, around=_as_batch),
+        cpu=Sweep(doublings(6, 10, 2), batch=16, heads=4, width=16),
+        gpu=Sweep(doublings(6, 10, 2), batch=100, heads=4, width=16),
+        packs=False,
     ),
     "point-bias": _among_points(
         "Point-wise attention with position bias",
@@ -128,6 +155,12 @@ OPERATORS = {
         "Soft pooling and unpooling",
         _qkv,
         ours(_unpool) | _dense(formulas.pool_then_unpool) | {"flashslice": flashslice(unpool=True)},
+        flops=products(3),
+    ),
+    "unpool-hard": _with_tokens(
+        "Hard pooling and unpooling",
+        _qkv,
+        ours(partial(_unpool, hard=True)) | _dense(partial(formulas.pool_then_unpool, hard=True)),
         flops=products(3),
     ),
     "offset": _among_points("Offset attention", _qkv, ours(_offset) | _dense(formulas.offset_attention)),

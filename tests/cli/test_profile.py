@@ -1,3 +1,4 @@
+import math
 import signal
 from unittest import mock
 
@@ -11,10 +12,9 @@ from pointattn.cli import app
 from pointattn.profiling import report
 from pointattn.profiling.results import read_json
 from pointattn.profiling.runner import Limits
+from pointattn.profiling.sweep import DEFAULT_WORKLOADS
 from pointattn.profiling.trial import COLD, Case, Trial
-from tests.profiling.samples import VERSION_1, scripted_workers
-
-TIMED = {"median_ms": 2.0, "low_ms": 1.9, "high_ms": 2.1}
+from tests.profiling.samples import VERSION_1, results_of, scripted_workers, timed
 
 
 @pytest.fixture(autouse=True)
@@ -35,9 +35,11 @@ def test_profile_on_a_cloud_then_plot(tmp_path):
     tile = laspy.create(point_format=3)
     tile.x, tile.y, tile.z = np.random.default_rng(0).uniform(0, 30, (3, 200))
     tile.write("tile.las")
-    done = invoke("profile --device cpu --operators point-bias --sizes 64,300 --rivals eager --cloud tile.las")
+    done = invoke(
+        "profile --device cpu --operators point-bias --sizes 64,300 --rivals eager --cloud tile.las --threads 1"
+    )
     assert done.exit_code == 0, done.output
-    assert "CPU figures" in done.stdout
+    assert ", 1 thread;" in done.stdout
 
     (folder,) = (tmp_path / "pointattn-profile").iterdir()
     assert names_in(folder) == ["point-bias-float32.png", "results.csv", "results.json", "results.md"]
@@ -59,48 +61,115 @@ def test_a_small_cloud_is_enough_for_every_size_of_a_cold_start(tmp_path, monkey
     (tmp_path / "tile.xyz").write_text("".join(f"{x} {x % 3} 0\n" for x in range(20)))
     stored = []
     monkeypatch.setattr(report.Runner, "run", lambda runner, _: stored.append(np.load(runner.site.cloud)))
-    trials = [Trial(Case("point-bias", 1, heads=1, points=64, width=16), mode=COLD)]
-    report.collect(trials, torch.device("cpu"), Limits(1, 10**9), tmp_path / "tile.xyz", tmp_path, Console(quiet=True))
+    stages = [[[Trial(Case("point-bias", 1, heads=1, points=64, width=16), mode=COLD)]]]
+    report.collect(
+        results_of(),
+        stages,
+        torch.device("cpu"),
+        Limits(1, 10**9),
+        tmp_path / "tile.xyz",
+        tmp_path,
+        Console(quiet=True),
+    )
     assert len(stored[0]) >= 128
 
 
 @pytest.mark.parametrize("sent", [signal.SIGINT, signal.SIGTERM])
 def test_an_interrupt_keeps_what_was_measured(tmp_path, monkeypatch, sent):
-    scripted_workers(monkeypatch, lambda _, trial: signal.raise_signal(sent) if trial.mode == "step" else dict(TIMED))
+    scripted_workers(monkeypatch, lambda _, trial: signal.raise_signal(sent) if trial.mode == "step" else timed())
     previous = signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job ignores it
-    done = invoke("profile --device cpu --operators channel --sizes 64 --out out")
+    done = invoke("profile --device cpu --operators channel --sizes 64 --out out --jobs 1")
     signal.signal(signal.SIGINT, previous)
-    assert (done.exit_code, done.stderr) == (130, "interrupted: 2 of 4 trials are kept in out\n")
+    assert (done.exit_code, done.stderr) == (130, "interrupted: 2 trials are kept in out\n")
     results = read_json(tmp_path / "out" / "results.json")
     assert results.interrupted
     assert [each.mode for each in results.measurements] == ["forward", "forward"]
 
 
 def test_an_interrupt_while_drawing_says_how_to_finish(tmp_path, monkeypatch):
-    scripted_workers(monkeypatch, lambda *_: dict(TIMED))
+    scripted_workers(monkeypatch, lambda *_: timed())
     with mock.patch("matplotlib.figure.Figure.savefig", side_effect=KeyboardInterrupt):
-        done = invoke("profile --device cpu --operators channel --sizes 64 --out out")
+        done = invoke("profile --device cpu --operators channel --sizes 64 --out out --jobs 1")
     assert (done.exit_code, done.stderr) == (130, "interrupted: the figures are kept; pointattn plot out draws them\n")
     assert names_in(tmp_path / "out") == ["results.csv", "results.json", "results.md"]
 
 
-def test_targets_print_met_or_missed(monkeypatch):
-    def answer(_, trial):
-        return {"median_ms": 1.0 if trial.contender == "eager" else trial.case.points / 2048}
-
-    scripted_workers(monkeypatch, answer)
-    done = invoke("profile --device cpu --targets --operators offset")
+def test_the_default_run_summarizes_attention_sampling_and_search(monkeypatch):
+    scripted_workers(monkeypatch, lambda _, trial: timed(1.0 if trial.contender == "pointattn" else 3.0))
+    monkeypatch.setattr(report.charts, "draw", lambda *_: [])
+    done = invoke("profile --device cpu --jobs 1 --out out")
     assert done.exit_code == 0, done.output
-    assert "Targets: 2 met, 1 missed, 0 not measured." in done.stdout
+    lines = done.stdout.splitlines()
+    assert [line.split()[0] for line in lines if "3.00x" in line] == list(DEFAULT_WORKLOADS)
+    assert {"fps", "knn"} < set(DEFAULT_WORKLOADS)
+    assert max(map(len, lines[1:-2])) <= 80
+    assert len(lines) <= 24
+
+
+@pytest.mark.parametrize(
+    ("device", "options", "limits"),
+    [("cpu", "", (math.inf, 45)), ("cuda", "", (300, math.inf)), ("cpu", "--sizes 64", (math.inf, math.inf))],
+)
+def test_only_the_default_run_limits_its_time_unasked(monkeypatch, device, options, limits):
+    monkeypatch.setattr(report.machine, "choose_device", lambda _: torch.device(device))
+    monkeypatch.setattr(report.machine, "describe", lambda *_: {})
+    monkeypatch.setattr(Limits, "of", lambda *_: Limits(1, 10**9))
+    with mock.patch.object(report, "collect") as collect:
+        invoke(f"profile {options}")
+    given = collect.call_args.args[3]
+    assert (given.total_seconds, given.hurry_seconds) == limits
+
+
+TARGETS = "profile --device cpu --targets --operators offset --jobs 1 --threads 1"
+
+
+def answer_targets(job, trial):
+    if trial.mode in ("cold", "warm"):
+        return {"first_call_ms": 2000.0}
+    return timed(1.0 if trial.contender == "pointattn" else 2.5)
+
+
+def test_targets_print_met_or_missed(monkeypatch):
+    scripted_workers(monkeypatch, answer_targets)
+    done = invoke(TARGETS)
+    assert done.exit_code == 0, done.output
+    assert "Targets: 6 met, 3 missed, 0 not measured." in done.stdout
+
+
+def test_targets_are_saved_as_they_go_and_a_second_call_measures_only_the_rest(tmp_path, monkeypatch):
+    def crash_at_the_packs(job, trial):
+        if trial.case.packed:
+            raise RuntimeError("the power failed")
+        return timed(waiting=0.5) if trial.case.points == 3000 else answer_targets(job, trial)
+
+    scripted_workers(monkeypatch, crash_at_the_packs)
+    assert invoke(f"{TARGETS} --out out").exit_code == 1
+    first = read_json(tmp_path / "out" / "results.json")
+    assert first.interrupted
+    assert [each.outcome for each in first.verdicts] == ["missed", *["not measured"] * 8]
+
+    log = scripted_workers(monkeypatch, answer_targets)
+    done = invoke(f"{TARGETS} --resume out")
+    assert "Targets: 6 met, 3 missed, 0 not measured." in done.stdout
+    second = read_json(tmp_path / "out" / "results.json")
+    assert not second.interrupted
+    assert second.measurements[:3] == first.measurements[:3]
+    assert len({each.trial for each in second.measurements}) == len(second.measurements)
+    assert not {each.trial for each in first.measurements[:3]} & {trial for _, trial, *_ in log}
+
+    monkeypatch.setattr(report.machine, "__version__", "9.9")
+    refused = invoke(f"{TARGETS} --resume out")
+    assert "cannot be resumed: its pointattn was" in refused.stderr
+    assert read_json(tmp_path / "out" / "results.json") == second
 
 
 @pytest.mark.parametrize(("broken", "status"), [("eager", 0), ("pointattn", 1)])
 def test_only_our_own_failure_fails_the_command(tmp_path, monkeypatch, broken, status):
     failure = {"status": "failed", "note": "RuntimeError: [bold]no"}
-    scripted_workers(monkeypatch, lambda _, trial: dict(failure if trial.contender == broken else TIMED))
-    done = invoke("profile --device cpu --operators fps --sizes 64 --out out")
+    scripted_workers(monkeypatch, lambda _, trial: dict(failure) if trial.contender == broken else timed())
+    done = invoke("profile --device cpu --operators fps --sizes 64 --out out --jobs 1")
     assert done.exit_code == status
-    assert f"{broken}: failed (RuntimeError: [bold]no)" in done.stdout
+    assert f"{broken}: failed (RuntimeError: [bold]no)" in " ".join(done.stdout.split())
     assert "results.json" in names_in(tmp_path / "out")
 
 
@@ -123,7 +192,11 @@ def test_only_our_own_failure_fails_the_command(tmp_path, monkeypatch, broken, s
         ("profile --operators point --tokens 5", "queries cannot be set"),
         ("profile --operators knn --sizes 20 --neighbors 21", "as many points"),
         ("profile --dtype int8", "dtype must be one of"),
-        ("profile --operators fps --packed", "no packed workload"),
+        ("profile --operators ball-query --packed", "no packed workload"),
+        ("profile --operators knn --sizes 20 --packed", "as many points"),
+        ("profile --threads 0", "--threads"),
+        ("profile --threads 99999", "--threads can be at most"),
+        ("profile --resume missing", "results.json"),
         ("profile --targets --sizes 64", "its own sizes"),
         ("profile --targets --operators wca-sum", "no target"),
         ("profile --device cuda:99", "no cuda:99"),

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from pointattn.profiling.meters import Turn
 from pointattn.profiling.results import Measurement, Results
 
 VERSION_1 = Path(__file__).with_name("results_v1.json")
@@ -16,6 +17,11 @@ def measured(trial, **fields):
     return Measurement(trial.case, trial.contender, trial.mode, **fields)
 
 
+def timed(ms=2.0, waiting=0.0):
+    """What a job yields for a turn of timing."""
+    return {"turn": Turn(3.0, [ms], waiting=waiting)}
+
+
 def scripted_workers(monkeypatch, answer):
     """Has `answer(job name, subject)` stand in for the jobs of every worker. Returns the log of what was asked."""
     log = []
@@ -27,7 +33,7 @@ def scripted_workers(monkeypatch, answer):
         def run(self, job, subject, site, timeout):
             self.running = True
             log.append((job.__name__, subject, self, timeout))
-            fields = {} if job.__name__ == "ceilings" else answer(job.__name__, subject)
+            fields = {"copy GB/s": 9.0} if job.__name__ == "ceilings" else answer(job.__name__, subject)
             self.running = fields.get("status") != "timed out"
             return fields
 

@@ -21,7 +21,7 @@ def contest(case=CASE):
     return [timed("pointattn", 2.0, 1), timed("eager", 9.0, 50), timed("flex", 5.0, 4)]
 
 
-def test_version_1_is_read_and_written_unchanged(tmp_path):
+def test_version_1_is_read_and_survives_being_written_as_version_2(tmp_path):
     results = read_json(VERSION_1)
     assert [(each.case.points, each.contender, each.status) for each in results.measurements] == [
         (1024, "pointattn", "ok"),
@@ -30,7 +30,12 @@ def test_version_1_is_read_and_written_unchanged(tmp_path):
         (8192, "eager", "out of memory"),
     ]
     write_json(results, tmp_path / "again.json")
-    assert json.loads((tmp_path / "again.json").read_text()) == json.loads(VERSION_1.read_text())
+    assert read_json(tmp_path / "again.json") == results
+    wanted = json.loads(VERSION_1.read_text()) | {"format_version": 2}
+    wanted["machine"]["backend"] = "the PyTorch fallback"
+    wanted["measurements"] = [each | {"waiting": None} for each in wanted["measurements"]]
+    assert json.loads((tmp_path / "again.json").read_text()) == wanted
+    assert results.provenance.endswith("on the PyTorch fallback")
 
 
 @pytest.mark.parametrize(
@@ -40,7 +45,7 @@ def test_version_1_is_read_and_written_unchanged(tmp_path):
         (lambda text: text[:900], "cut short"),
         (lambda text: "[" * 100_000, "not JSON"),
         (lambda text: "[1]", "lacks"),
-        (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "version 2"),
+        (lambda text: text.replace('"format_version": 1', '"format_version": 3'), "version 3"),
         (lambda text: text.replace('"hardware"', '"gear"'), "'hardware' is missing"),
         (lambda text: text.replace('"points": 1024', '"points": "many"'), "points cannot be 'many'"),
         (lambda text: text.replace('"points": 1024', '"points": 0'), "points cannot be 0"),
@@ -67,21 +72,74 @@ def test_the_csv_has_a_row_for_each_trial_and_no_formula(tmp_path):
     with open(tmp_path / "results.csv", newline="") as file:
         rows = list(csv.DictReader(file))
     assert [row["median_ms"] for row in rows] == ["2.0", "9.0", "5.0", ""]
-    assert (rows[3]["note"], rows[3]["points"], rows[3]["format_version"]) == ("'=1+1", "1024", "1")
+    assert (rows[3]["note"], rows[3]["points"], rows[3]["format_version"]) == ("'=1+1", "1024", "2")
 
 
 def test_the_table_gives_the_ratio_to_the_best_rival():
     text = tables.markdown(results_of(*contest()))
     assert "| 1,024 | 2 ±10% | 3e-07 | 1 | flex | 5 ±10% | 3e-07 | 4 | 2.50x |" in text
-    assert "CPU figures" in text
+    assert "| point | 1,024 | 2 | 2.50x | 75% | flex |" in text
 
 
-def test_a_narrow_terminal_keeps_the_ratio_and_whole_lines():
-    console = Console(width=60, record=True)
-    tables.print_results(results_of(*contest()), console)
-    assert "1,024 2 ±10% 3e-07 1 flex 5 ±10% 2.50x" in [
-        " ".join(line.split()) for line in console.export_text().split("\n")
+def printed(results):
+    console = Console(width=200, record=True)
+    tables.print_results(results, console)
+    return console.export_text().splitlines()
+
+
+def sweep_of(workload):
+    return [
+        each for points in range(1024, 9000, 1024) for each in contest(replace(CASE, workload=workload, points=points))
     ]
+
+
+def test_the_summary_has_a_row_for_each_operator_within_80_columns():
+    measurements = [*sweep_of("point"), *sweep_of("point-bias-module")]
+    measurements[0].median_ms = 10.0
+    lines = printed(results_of(*measurements))
+    assert max(map(len, lines)) <= 80
+    assert [" ".join(line.split()) for line in lines if "8,192" in line or "1,024" in line] == [
+        "point 8,192 2 2.50x 0.50x 75% flex",
+        "point-bias-module 8,192 2 2.50x 2.50x 75% flex",
+    ]
+
+
+@pytest.mark.parametrize(
+    ("index", "change", "is_noisy"),
+    [
+        (0, {"waiting": 0.4}, True),
+        (1, {"waiting": 0.4}, True),
+        (0, {"waiting": 0.1}, False),
+        (2, {"high_ms": 9.0}, True),
+        (1, {"high_ms": 90.0}, False),
+    ],
+)
+def test_a_noisy_contest_has_no_ratio(index, change, is_noisy):
+    measurements = contest()
+    measurements[index] = replace(measurements[index], **change)
+    results = results_of(*measurements)
+    for text in ("\n".join(printed(results)), tables.markdown(results)):
+        assert ("too noisy to judge 1 of 1 cases" in text) == ("2.50x" not in text) == is_noisy
+    target = goals.Target("Step", Trial(CASE), goals.faster(2), (Trial(CASE, "eager"), Trial(CASE, "flex")))
+    assert goals.judge([target], results)[0].outcome == ("not measured" if is_noisy else "met")
+
+
+def test_the_summary_says_which_rivals_were_absent():
+    results = results_of(*contest(replace(CASE, workload="knn"))[:2])
+    results.machine |= {"fpsample": "not installed", "pykdtree": "not installed", "matmul": "tf32"}
+    text = "\n".join(printed(results))
+    assert "the fastest uncompiled rival" in text
+    assert "pip install pykdtree\n" in text
+    assert "float32 products in tf32" in text
+    assert "the fastest rival" in "\n".join(printed(results_of(*contest())))
+
+
+def test_the_overview_draws_the_summarys_figures():
+    name, figure = next(charts._figures(results_of(*sweep_of("point"), *sweep_of("offset"))))
+    speed, memory = figure.axes
+    assert name == "overview"
+    assert [bar.get_x() + bar.get_width() for bar in speed.patches] == [2.5, 2.5]
+    assert [bar.get_width() for bar in memory.patches] == [0.75, 0.75]
 
 
 def test_charts_are_log_log_and_mark_what_did_not_fit():

@@ -4,14 +4,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
+from pointattn.backend import BACKENDS
 from pointattn.profiling import clouds
-from pointattn.profiling.sweep import choose_workloads, plan
+from pointattn.profiling.sweep import choose_workloads, largest_first, plan
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
 
 
 def contenders(device, **choices):
-    return {trial.contender for trial in plan(["point"], device, **choices)}
+    return {trial.contender for contest in plan(["point"], device, **choices) for trial in contest}
 
 
 def test_rivals_by_default_and_by_name():
@@ -26,9 +27,32 @@ def test_no_cpu_trial_asks_for_the_kernels():
     assert "pointattn-triton" in contenders(CUDA, rivals=["all"]) - contenders(CPU, rivals=["all"])
 
 
+def test_each_cpu_backend_can_be_asked_for():
+    wanted = [f"pointattn-{name}" for name in set(BACKENDS) - {"auto", "reference", "triton"}]
+    assert contenders(CPU, rivals=wanted) == {"pointattn", *wanted}
+
+
+def test_a_gpu_without_bfloat16_gets_float16_and_no_rival_that_would_stay_eager(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (7, 5))
+    assert plan(["point"], CUDA)[0][0].case.dtype == "float16"
+    assert contenders(CUDA) == {"pointattn", "eager", "compile", "flex", "sdpa-efficient"}
+    assert not contenders(CUDA, dtypes=["bfloat16"]) & {"compile", "flex"}
+
+
+def test_the_summarys_contests_come_first():
+    contests = plan(["point", "fps"], CPU, points=[64, 128])
+    first, rest = largest_first(contests)
+    assert [(each[0].case.workload, each[0].case.points, each[0].mode) for each in first] == [
+        ("point", 128, "step"),
+        ("fps", 128, "forward"),
+    ]
+    assert sorted(first + rest, key=contests.index) == contests
+
+
 def test_a_size_reaches_only_the_workloads_that_have_it():
-    trials = plan(["point", "pool-soft", "fps"], CUDA, points=[512, 64, 512], queries=7, heads=3)
-    assert list(dict.fromkeys(trial.case.label for trial in trials)) == [
+    contests = plan(["point", "pool-soft", "fps"], CUDA, points=[512, 64, 512], queries=7, heads=3)
+    assert list(dict.fromkeys(contest[0].case.label for contest in contests)) == [
         *(f"4x3x{points}x64 bfloat16" for points in (64, 512)),
         *(f"4x3x7x{points}x128 bfloat16" for points in (64, 512)),
         *(f"16x{points} float32" for points in (64, 512)),

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from pointattn.profiling.goals import Target, faster, judge, trials_of
+from pointattn.profiling.goals import Target, faster, judge, stages_of
 from pointattn.profiling.targets import HALF_MEMORY, LINEAR_MEMORY, targets_for
 from pointattn.profiling.trial import Case, Trial
 from pointattn.profiling.workloads import WORKLOADS
@@ -67,14 +67,37 @@ def test_memory_goals(peak, outcome):
 @pytest.mark.parametrize("device", [torch.device("cpu"), CUDA])
 def test_every_target_can_be_run_and_starts_out_unmeasured(device):
     targets = targets_for(device)
-    for trial in trials_of(targets):
+    trials = [trial for stage in stages_of(targets) for contest in stage for trial in contest]
+    assert sorted(map(repr, trials)) == sorted({repr(x) for target in targets for x in (target.trial, *target.rivals)})
+    for trial in trials:
         workload = WORKLOADS[trial.case.workload]
-        assert workload.contenders[trial.contender].applies(trial, device), trial
+        assert workload.contenders[trial.contender].can_run(trial, device), trial
         assert trial.case.dtype in workload.dtypes
-        assert workload.differentiable or trial.mode == "forward"
+        assert workload.differentiable or trial.mode != "step"
         for size in ("heads", "queries", "width", "neighbors"):
             assert bool(getattr(trial.case, size)) == bool(getattr(workload.gpu, size)), trial
     assert {each.outcome for each in judge(targets, results_of())} == {"not measured"}
+
+
+@pytest.mark.parametrize("device", [torch.device("cpu"), CUDA])
+def test_operators_come_first_and_take_turns_with_their_rivals(device):
+    targets = targets_for(device)
+    operators = stages_of(targets)[0]
+    steps = [target for target in targets if target.group == "Training step"]
+    assert steps
+    for target in steps:
+        assert any({target.trial, *target.rivals} <= set(contest) for contest in operators)
+
+
+def test_the_cpu_table_faces_compiled_rivals_and_our_own_other_forms():
+    stages = stages_of(targets_for(torch.device("cpu")))
+    contests = [contest for stage in stages for contest in stage]
+    assert any({"compile", "sdpa-bias-compile"} <= {each.contender for each in contest} for contest in contests)
+    for name, values in (("packed", [True, False]), ("dtype", ["bfloat16", "float32", "float16"])):
+        assert values in [[getattr(each.case, name) for each in contest] for contest in contests]
+    assert {tuple(each.mode for each in contest) for contest in contests if contest[0].mode in ("cold", "warm")} == {
+        ("cold", "warm")
+    }
 
 
 def test_the_gpu_table_faces_every_rival_that_applies():
@@ -87,3 +110,5 @@ def test_the_gpu_table_faces_every_rival_that_applies():
     assert rivals(plain) == (2, always | {"sdpa-efficient"})
     assert rivals(replace(plain, dtype="bfloat16")) == (0.95, always | {"sdpa-efficient", "sdpa-flash", "sdpa-cudnn"})
     assert rivals(replace(plain, workload="point-bias")) == (2, always | {"sdpa-bias", "sdpa-bias-compile"})
+    _, packed = rivals(Case("patches", 100, heads=4, points=1024, width=18, dtype="bfloat16"))
+    assert packed >= {"sdpa-varlen", "sdpa-varlen-flash", "sdpa-flash"}

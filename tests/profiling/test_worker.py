@@ -11,6 +11,7 @@ from pointattn.profiling.worker import Worker
 def identify():
     yield {"process": os.getpid()}
     yield {"interpreter": os.environ.get("TRITON_INTERPRET"), "given": os.environ["GIVEN"]}
+    yield {"threads": torch.get_num_threads()}
 
 
 def fail():
@@ -46,14 +47,14 @@ def be_killed():
 @pytest.fixture
 def worker(monkeypatch):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
-    worker = Worker(10**9, GIVEN="yes")
+    worker = Worker(10**9, GIVEN="yes", OMP_NUM_THREADS="3")
     yield worker
     worker.close()
 
 
 def test_a_worker_outlives_errors_and_is_replaced_after_worse(worker):
     first = worker.run(identify, timeout=300)
-    assert (first["interpreter"], first["given"]) == (None, "yes")
+    assert (first["interpreter"], first["given"], first["threads"]) == (None, "yes", 3)
     assert worker.run(fail, timeout=300) == {"median_ms": 1.0, "status": "failed", "note": "ValueError: no luck"}
     assert worker.run(allocate, 2**60, timeout=300)["status"] == "out of memory"
     assert worker.run(identify, timeout=300) == first

@@ -1,13 +1,15 @@
 """A ratio means something only if every contender computes the same function."""
 
+import inspect
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
 
 from pointattn.compat import pointnet2_utils
 from pointattn.ops.operator import Operator
-from pointattn.profiling.call import prepared
+from pointattn.profiling.call import _bind, prepared
 from pointattn.profiling.measure import error_of
 from pointattn.profiling.trial import FORWARD, OURS, STEP, Case, Site, Trial
 from pointattn.profiling.workload import Inputs
@@ -67,7 +69,7 @@ def test_bfloat16_cases_run_in_bfloat16(name):
 def test_compiled_contenders_are_one_graph_and_agree(name, rival, monkeypatch):
     if DEVICE.type == "cpu":  # generating C++ takes a minute
         compile_fully = torch.compile
-        monkeypatch.setattr(torch, "compile", lambda run, dynamic: compile_fully(run, backend="eager", fullgraph=True))
+        monkeypatch.setattr(torch, "compile", lambda run, **_: compile_fully(run, backend="eager", fullgraph=True))
     trial = Trial(small(name), rival, STEP)
     if not WORKLOADS[name].contenders[rival].applies(trial, DEVICE):
         trial = Trial(small(name), rival, FORWARD)
@@ -82,6 +84,58 @@ def test_pointnet2_ops_is_called_in_its_own_conventions(name, monkeypatch):
         for got, want in zip(theirs(), ours(), strict=True):
             want = torch.where(want < 0, want[..., :1], want) if name == "ball-query" else want
             torch.testing.assert_close(got, want, check_dtype=False)
+
+
+@pytest.mark.parametrize("name", ["wca", "point-module"])
+def test_a_later_turn_compiles_nothing(name, monkeypatch):
+    graphs = []
+    monkeypatch.setattr(
+        torch, "compile", partial(torch.compile, backend=lambda graph, _: graphs.append(graph) or graph)
+    )
+    for _ in range(2):
+        with prepared(Trial(small(name), "compile"), SITE) as call:
+            call()
+    assert len(graphs) == 1
+
+
+def test_only_flex_is_autotuned_and_only_on_a_gpu(monkeypatch):
+    tuned = []
+    monkeypatch.setattr(torch, "compile", lambda run, dynamic, options: tuned.append(options))
+    workload = WORKLOADS["point"]
+    for name, device in (("flex", "cuda"), ("compile", "cuda"), ("flex", "cpu")):
+        _bind(workload, workload.contenders[name], Inputs(small("point"), Site(torch.device(device))))
+    assert tuned == [{"max_autotune": True}, None, None]
+
+
+@pytest.mark.parametrize("width", [16, 18])
+def test_varlen_attention_gets_widths_that_it_takes_and_agrees(width, monkeypatch):
+    from torch.nn.attention import varlen
+
+    signature = inspect.signature(varlen.varlen_attn)
+
+    def cloud_by_cloud(q, k, v, **options):
+        signature.bind(q, k, v, **options)
+        assert q.shape[-1] % 8 == 0
+        lengths = options["cu_seq_q"].diff().tolist()
+        clouds = zip(*(x.transpose(0, 1).split(lengths, 1) for x in (q, k, v)), strict=True)
+        attend = torch.nn.functional.scaled_dot_product_attention
+        return torch.cat([attend(*cloud, scale=options.get("scale")) for cloud in clouds], 1).transpose(0, 1)
+
+    monkeypatch.setattr(varlen, "varlen_attn", cloud_by_cloud)
+    for case in (small("patches", width=width), small("point", width=width, packed=True)):
+        assert error(Trial(case, "sdpa-varlen-flash")) < 2e-5
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_fpsample_takes_the_farthest_point_every_time(packed):
+    pytest.importorskip("fpsample")
+    trial, site = Trial(small("fps", packed=packed), "fpsample", FORWARD), Site(torch.device("cpu"))
+    with prepared(trial, site) as call:
+        (picks,) = call()
+    assert picks.shape == (3, 70 // 4)
+    for cloud, index in zip(call.tensors[0].view(-1, 3).split(Inputs(trial.case, site).lengths), picks, strict=True):
+        nearest = torch.cdist(cloud.double(), cloud[index].double()).cummin(1).values
+        assert torch.equal(nearest.argmax(0)[:-1], index[1:])
 
 
 def test_a_wrong_gradient_shows_in_the_error():
