@@ -8,10 +8,12 @@ from pathlib import Path
 
 import torch
 
+from pointattn.backend import resolve_backend
 from pointattn.version import __version__
 
 NOT_INSTALLED = "not installed"
 FULL_PRECISION = "ieee"
+FALLBACK = "the PyTorch fallback"
 # The compiler of our kernels, and the rivals that come from other packages.
 _PACKAGES = {"cpu": ("numba", "fpsample", "pykdtree"), "cuda": ("triton",)}
 
@@ -42,6 +44,8 @@ def describe(device: torch.device, threads: int | None = None) -> dict[str, str]
     facts |= {"pointattn": __version__, "torch": str(torch.__version__)}
     for name in _PACKAGES[device.type]:
         facts[name] = next((package.version for package in metadata.distributions(name=name)), NOT_INSTALLED)
+    if device.type == "cpu":
+        facts |= _cpu_kernels()
     products = torch.backends.cuda.matmul if device.type == "cuda" else torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
     facts["matmul"] = products.fp32_precision.replace("none", FULL_PRECISION)
     return facts | {"python": platform.python_version(), "system": f"{platform.system()} {platform.machine()}"}
@@ -89,6 +93,15 @@ def thread_seconds() -> dict[str, tuple[float, float]]:
     paths = map(str, Path("/proc/self/task").glob("*/schedstat"))
     counts = {path: found.split() for path in paths if (found := _find(path, r"(\d+ \d+)"))}
     return {path: (int(ran) / 1e9, int(waited) / 1e9) for path, (ran, waited) in counts.items()}
+
+
+def _cpu_kernels() -> dict[str, str]:
+    """The instructions that the CPU kernels are compiled to, or else that they do not run."""
+    if resolve_backend("auto", torch.device("cpu"), torch.float32)[0] == "torch":
+        return {"backend": FALLBACK}
+    from pointattn.kernels.cpu.target import INSTRUCTION_SET
+
+    return {"backend": f"the {INSTRUCTION_SET} kernels"}
 
 
 def _find(path: str, pattern: str) -> str | None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, get_origin
 
 from pointattn.files import atomic_path
-from pointattn.profiling.machine import FULL_PRECISION
+from pointattn.profiling.machine import FALLBACK, FULL_PRECISION
 from pointattn.profiling.trial import OURS, Case, Trial, is_ours
 
 FORMAT = "pointattn-profile"
@@ -179,7 +179,7 @@ def read_json(path: Path) -> Results:
         if any(each.case.points == 0 for each in results.measurements):
             raise ValueError("points cannot be 0")
         if version == 1 and results.on_cpu:  # that release had no CPU kernels
-            results.machine["backend"] = "the PyTorch fallback"
+            results.machine["backend"] = FALLBACK
         _ = results.provenance  # it needs the device and the hardware
     except (KeyError, TypeError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error

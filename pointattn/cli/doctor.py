@@ -39,5 +39,9 @@ def doctor(
     screen.print(table)
     for backend, reason in dict.fromkeys((check.backend, check.reason) for check in checks):
         screen.print(Text(f"Why {backend}: {reason}."), soft_wrap=True)
+    if any(check.backend == "numba" for check in checks):
+        from pointattn.kernels.cpu import target, threads
+
+        screen.print(Text(f"The CPU kernels use {target.INSTRUCTION_SET}, on {threads.describe()}."))
     if failed := dict.fromkeys(check.operator for check in checks if not check.passed):
         raise RuntimeError(f"the parity check failed for {', '.join(failed)}")

@@ -32,6 +32,8 @@ def test_doctor_names_each_operators_backend_and_the_reason():
     assert {row[-1] for row in rows.values()} == {"ok"}
     assert rows["point-bias"][2] == (resolve_backend("auto", DEVICE, torch.float32)[0])
     assert f"Why {rows['point-bias'][2]}: " in done.stdout
+    says_how = re.search(r"The CPU kernels use (AVX-512|AVX2|NEON), on \d+ thread", done.stdout)
+    assert bool(says_how) == (rows["point-bias"][2] == "numba")
 
 
 def test_doctor_finds_a_slightly_wrong_operator_and_a_broken_one(monkeypatch):
