@@ -113,7 +113,7 @@ class Runner:
 
         def warm_up(worker: Worker, trials: list[Trial]) -> None:
             for trial in trials:
-                if time.monotonic() >= last_start:
+                if time.monotonic() >= last_start or self._is_too_late_for(trial):
                     return
                 self._homes[trial] = worker
                 fields = self._ask(worker, measure.warm_up, trial, end)
@@ -160,10 +160,8 @@ class Runner:
         def take_turn(trial: Trial) -> Turn | None:
             return self._ask(self._home_of(trial), measure.take_turn, trial, self._end).get("turn")
 
-        started, series = time.monotonic(), contest[0].case.series
-        if started > self._start + self.limits.hurry_seconds and any(
-            each.median_ms and each.case.series == series for each in self.results.measurements
-        ):
+        started = time.monotonic()
+        if self._is_too_late_for(contest[0]):
             return [_OUT_OF_TIME] * len(contest)
         found = {trial: self._first_turn(trial) for trial in contest}
         taken = {trial: [fields.pop("turn")] for trial, fields in found.items() if "turn" in fields}
@@ -187,12 +185,12 @@ class Runner:
         return fields if is_finite else {"status": FAILED, "note": "the result is not finite"}
 
     def _record(self, contest: Contest, found: list[dict[str, Any]]) -> None:
+        """In a resumed run, it replaces the earlier attempt unless that got further."""
+        made = [Measurement(x.case, x.contender, x.mode, **fields) for x, fields in zip(contest, found, strict=True)]
         with self._recording:
-            kept = [each for each in self.results.measurements if each.trial not in contest]
-            self.results.measurements = kept + [
-                Measurement(trial.case, trial.contender, trial.mode, **fields)
-                for trial, fields in zip(contest, found, strict=True)
-            ]
+            earlier = [each for each in self.results.measurements if each.trial in contest]
+            best = max(made, earlier, key=lambda attempt: sum(each.status == OK for each in attempt))
+            self.results.measurements = [each for each in self.results.measurements if each not in earlier] + best
             self._save()
         self.progress.advance(self._timed, len(contest))
 
@@ -208,6 +206,11 @@ class Runner:
         measured = [each for each in self.results.measurements if each.median_ms and each.trial in self._homes]
         bar = self.progress.add_task("Counting launches", total=len(measured))
         self._on_every_worker(count)
+
+    def _is_too_late_for(self, trial: Trial) -> bool:
+        return time.monotonic() > self._start + self.limits.hurry_seconds and any(
+            each.median_ms and each.case.series == trial.case.series for each in self.results.measurements
+        )
 
     def _home_of(self, trial: Trial) -> Worker:
         return self._homes.setdefault(trial, self._any_worker())

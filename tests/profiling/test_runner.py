@@ -105,6 +105,13 @@ def test_a_late_run_only_adds_the_sweeps_that_have_no_figure(monkeypatch, clock)
     assert [each.status for each in measurements] == ["ok", "not run", "ok"]
 
 
+def test_a_second_attempt_that_gets_less_far_loses_nothing(monkeypatch):
+    results, contest = results_of(), [trial(), trial(contender="eager")]
+    for answer, kept in ((timed(5), 5), ({"status": "timed out"}, 5), (timed(4), 4)):
+        scripted_workers(monkeypatch, lambda *_, answer=answer: dict(answer))
+        assert [each.median_ms for each in run([contest], results)] == [kept, kept]
+
+
 def test_a_stage_is_timed_before_the_next_is_compiled(monkeypatch):
     log = scripted_workers(monkeypatch, lambda job, _: {} if job == "warm_up" else timed())
     first, second = trial(contender="compile"), trial(contender="flex")
