@@ -8,7 +8,8 @@ import hashlib
 import inspect
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -63,6 +64,24 @@ class Emitter(NamedTuple):
         """A context manager for the body of a counted loop. Its `index` runs from 0."""
         return cgutils.for_range(self.builder, count)
 
+    @contextmanager
+    def advancing(self, end: Any) -> Iterator[tuple[Any, Any]]:
+        """The body of a loop from 0 to `end`. It gets the position, and a variable in which to store the next step."""
+        b, position, step = self.builder, self.variable(I64(0)), self.variable(I64(0))
+        test = b.append_basic_block()
+        b.branch(test)
+        b.position_at_end(test)
+        with b.if_then(b.icmp_signed("<", b.load(position), end)):
+            yield b.load(position), step
+            b.store(b.add(b.load(position), b.load(step)), position)
+            b.branch(test)
+
+    def cases(self, number: Any, values: tuple[int, ...]) -> Iterator[int]:
+        """Yields each value inside a branch that is taken when the number equals it."""
+        for value in values:
+            with self.builder.if_then(self.builder.icmp_signed("==", number, I64(value))):
+                yield value
+
     def abort_if(self, condition: Any, message: str) -> None:
         with self.builder.if_then(condition, likely=False):
             cgutils.printf(self.builder, f"pointattn: {message}\n")
@@ -96,6 +115,26 @@ def primitive(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]
         return intrinsic(typer)
 
     return define
+
+
+def outlined(emit_body: Callable[..., None]) -> Callable[..., None]:
+    """Makes a long primitive a function of its own, which its uses call. Its integers arrive as int64."""
+
+    @functools.wraps(emit_body)
+    def emit_call(emit: Emitter, *operands: Operand) -> None:
+        kinds = [types.int64 if isinstance(x.kind, types.Integer) else x.kind for x in operands]
+        signature = ir.FunctionType(ir.VoidType(), list(map(emit.type_of, kinds)))
+        function = cgutils.get_or_insert_function(emit.builder.module, signature, f"pointattn_{emit_body.__name__}")
+        if function.is_declaration:
+            function.linkage = "linkonce_odr"
+            function.attributes.add("noinline")
+            function.attributes.add("optsize")  # its loops are already as unrolled as they should be
+            builder = ir.IRBuilder(function.append_basic_block())
+            emit_body(Emitter(emit.context, builder), *map(Operand, kinds, function.args))
+            builder.ret_void()
+        emit.builder.call(function, list(map(emit.cast, operands, kinds)))
+
+    return emit_call
 
 
 def define_operator(operator: Any, patterns: list[tuple[Any, ...]], result: Any, emit: Callable[..., Any]) -> None:

@@ -1,0 +1,70 @@
+"""The one matrix product of the CPU kernels. It keeps a block of the result in registers while it sums."""
+
+from typing import Any
+
+from numba import types
+
+from pointattn.kernels.cpu.compiler import I64, Emitter, Operand, outlined, primitive
+from pointattn.kernels.cpu.pointers import address_of, shifted
+from pointattn.kernels.cpu.target import INSTRUCTION_SET
+from pointattn.kernels.cpu.vectors import FLOATS, LANES, broadcast, call_lanewise, emit_load, emit_store
+
+# For each width of a block in vectors, its heights in rows. They fill three quarters of the registers, or fewer.
+_BLOCKS = {4: (6, 4), 3: (8,), 2: (8,), 1: (8,)} if INSTRUCTION_SET == "AVX-512" else {1: (6, 4)}
+
+
+@primitive(types.void)
+@outlined
+def product(
+    emit: Emitter, c: Operand, c_stride: Operand, a: Operand, a_stride: Operand, a_step: Operand,
+    b: Operand, b_stride: Operand, rows: Operand, columns: Operand, depth: Operand, adds: Operand,
+) -> None:  # fmt: skip
+    """`c = a @ b`, or with `adds` `c += a @ b`, for c of `rows` x `columns`.
+
+    Element (i, k) of a is at `i * a_stride + k * a_step`, so a may be transposed. The rows of b and c must be padded
+    to whole vectors. Each sum runs in the order of k, whatever the shape of the block that holds it.
+    """
+    code, widest = emit.builder, max(_BLOCKS)
+    vectors = code.udiv(code.add(columns.value, I64(LANES - 1)), I64(LANES))
+
+    def panel(first_vector: Any, width: int) -> None:
+        column = code.mul(first_vector, I64(LANES))
+        tall, short = _BLOCKS[width][0], _BLOCKS[width][-1]
+        with emit.advancing(rows.value) as (row, step):
+            left = code.sub(rows.value, row)
+            target = shifted(emit, c, code.add(code.mul(row, c_stride.value), column))
+            operands = shifted(emit, a, code.mul(row, a_stride.value)), shifted(emit, b, column)
+            # Two short blocks waste less than a tall one and a nearly empty one.
+            is_short = code.or_(code.icmp_signed("<=", left, I64(short)), code.icmp_signed("==", left, I64(2 * short)))
+            code.store(code.select(is_short, I64(short), I64(tall)), step)
+            for height in emit.cases(code.load(step), _BLOCKS[width]):
+                write(target, left, block(*operands, left, height, width))
+
+    def block(left: Operand, right: Operand, count: Any, height: int, width: int) -> list[list[Any]]:
+        sums = [[emit.variable(emit.type_of(FLOATS)(0.0)) for _ in range(width)] for _ in range(height)]
+        # Rows past the end repeat the last one, and are not written.
+        numbers = [emit.call("llvm.smin.i64", I64, I64(row), code.sub(count, I64(1))) for row in range(height)]
+        starts = [shifted(emit, left, code.mul(number, a_stride.value)) for number in numbers]
+        with emit.loop(depth.value) as loop:
+            along, across = code.mul(loop.index, a_step.value), code.mul(loop.index, b_stride.value)
+            factors = [emit_load(emit, right, code.add(across, I64(vector * LANES))) for vector in range(width)]
+            for start, row_sums in zip(starts, sums, strict=True):
+                factor = broadcast(emit, code.load(address_of(emit, start, along, I64(1))))
+                for other, total in zip(factors, row_sums, strict=True):
+                    code.store(call_lanewise(emit, "fma", factor, other, code.load(total)), total)
+        return sums
+
+    def write(target: Operand, count: Any, sums: list[list[Any]]) -> None:
+        for is_adding in emit.cases(code.zext(adds.value, I64), (0, 1)):
+            for row, row_sums in enumerate(sums):
+                with code.if_then(code.icmp_signed(">", count, I64(row)), likely=True):
+                    for vector, total in enumerate(row_sums):
+                        at, value = code.add(code.mul(I64(row), c_stride.value), I64(vector * LANES)), code.load(total)
+                        emit_store(
+                            emit, target, at, code.fadd(emit_load(emit, target, at), value) if is_adding else value
+                        )
+
+    with emit.advancing(vectors) as (vector, step):
+        code.store(emit.call("llvm.smin.i64", I64, code.sub(vectors, vector), I64(widest)), step)
+        for width in emit.cases(code.load(step), tuple(_BLOCKS)):
+            panel(vector, width)
