@@ -18,7 +18,7 @@ from llvmlite import ir
 from numba import types
 from numba.core import cgutils
 from numba.core.imputils import RefType, iternext_impl
-from numba.extending import intrinsic, lower_builtin, models, register_jitable, register_model, type_callable
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from pointattn.kernels.cpu import target
 
@@ -89,14 +89,31 @@ class Emitter(NamedTuple):
             self.call("abort", ir.VoidType())
 
 
-def jit(function: Callable[..., Any]) -> Callable[..., Any]:
+def jit(function: Callable[..., Any], is_inlined: bool = False) -> Callable[..., Any]:
     """Makes a function callable from kernels. Unlike `njit`, it is not compiled again for each constant argument."""
-    return register_jitable(no_cfunc_wrapper=True, **_OPTIONS)(function)
+    dispatcher = numba.njit(function, no_cfunc_wrapper=True, forceinline=is_inlined, **_OPTIONS)
+
+    def typer(typing: Any, *kinds: Any) -> Any:  # an intrinsic sees a constant as a plain number
+        callee = types.Dispatcher(dispatcher)
+        signature = typing.resolve_function_type(callee, kinds, {})
+
+        def lower(context: Any, builder: Any, _: Any, values: Any) -> Any:
+            return context.get_function(callee, signature)(builder, values)
+
+        return signature.return_type(*signature.args), lower
+
+    return _as_intrinsic(typer, function, [inspect.Parameter("_", inspect.Parameter.POSITIONAL_OR_KEYWORD)])
 
 
 def inline(function: Callable[..., Any]) -> Callable[..., Any]:
     """Like `jit`, for a function that must not cost a call, such as one that takes or returns a vector."""
-    return register_jitable(no_cfunc_wrapper=True, forceinline=True, **_OPTIONS)(function)
+    return jit(function, is_inlined=True)
+
+
+def _as_intrinsic(typer: Any, function: Callable[..., Any], leading: list[inspect.Parameter]) -> Callable[..., Any]:
+    functools.update_wrapper(typer, function)
+    typer.__signature__ = inspect.Signature([*leading, *inspect.signature(function).parameters.values()])
+    return intrinsic(typer)
 
 
 def primitive(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
@@ -107,12 +124,10 @@ def primitive(result: Any) -> Callable[[Callable[..., Any]], Callable[..., Any]]
     """
 
     def define(emit: Callable[..., Any]) -> Callable[..., Any]:
-        @functools.wraps(emit)
         def typer(_: Any, *kinds: Any) -> Any:
             return (result if isinstance(result, types.Type) else result(*kinds))(*kinds), _lowering(emit)
 
-        typer.__signature__ = inspect.signature(emit)  # type: ignore[attr-defined]
-        return intrinsic(typer)
+        return _as_intrinsic(typer, emit, [])
 
     return define
 
@@ -168,6 +183,11 @@ def define_iterator(name: str, state: list[Any], advance: Callable[[Emitter, Any
 
 def _lowering(emit: Callable[..., Any]) -> Callable[..., Any]:
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        # The source is vectorised already. Unrolling and inlining it further would triple the time to compile it.
+        attributes = builder.function.attributes
+        if "alwaysinline" not in attributes:
+            attributes.add("optsize")
+            attributes.add("noinline")
         result = emit(Emitter(context, builder), *map(Operand, signature.args, values))
         return context.get_dummy_value() if result is None else result
 
