@@ -107,8 +107,7 @@ def _load_triton() -> Backend:
 
 @functools.cache
 def _load_numba() -> Backend:
-    from pointattn.fallback import grouping, sampling, search
-    from pointattn.kernels.cpu import attention, channel, supertokens
+    from pointattn.kernels.cpu import attention, channel, grouping, sampling, search, supertokens
 
     return Backend(attention, supertokens, channel, sampling, search, grouping)
 

@@ -13,15 +13,13 @@ from tests.support import DEVICE
 PATHS = {
     "reference": {},
     "torch": {},
-    "torch-indexed": {
-        "pointattn.fallback.search._scans": lambda xyz, queries, cpu_points: (
-            min(xyz.shape[1], 9 * queries.shape[1]) < 9
-        ),
-        "pointattn.fallback.search._BALL_SCAN_POINTS": -(10**9),
-        "pointattn.fallback.sampling._CELL_POINTS": 0,
-        "pointattn.fallback.sampling._CELL_SAMPLES": 0,
+    "torch-accelerator": {"torch.Tensor.is_cpu": False, "pointattn.fallback.host.can_help": lambda xyz: False},
+    "torch-host": {
+        "pointattn.fallback.host.can_help": lambda xyz: True,
+        "pointattn.fallback.search._DEVICE_POINTS": 0,
+        "pointattn.fallback.sampling._DEVICE_SAMPLES": 0,
     },
-    "torch-accelerator": {"torch.Tensor.is_cpu": False},
+    "numba": {},
     "triton": {},
     "triton-indexed": {
         "pointattn.kernels.gpu.search._KNN_SCAN_POINTS": 0,
@@ -38,6 +36,8 @@ def on_path(name):
     backend = name.split("-")[0]
     if backend == "triton":
         pytest.importorskip("triton")
+    if backend == "numba" and DEVICE.type != "cpu":
+        pytest.skip("the tests' tensors are on the GPU; set CUDA_VISIBLE_DEVICES= to test the CPU kernels")
     with contextlib.ExitStack() as stack, use_backend(backend):
         for target, value in PATHS[name].items():
             stack.enter_context(mock.patch(target, value))

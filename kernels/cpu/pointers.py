@@ -78,3 +78,14 @@ def prefetch(emit: Emitter, pointer: Operand, offset: Operand) -> None:
     b = emit.builder
     address = b.bitcast(b.gep(b.extract_value(pointer.value, 0), [emit.cast(offset)]), I8.as_pointer())
     emit.call("llvm.prefetch.p0", ir.VoidType(), address, I32(0), I32(2), I32(1))  # a read, into the L2 cache
+
+
+@primitive(lambda _, dtype: PointerType(dtype.instance_type))
+def reinterpret(emit: Emitter, pointer: Operand, dtype: Operand) -> Any:
+    """A pointer to the same memory, as numbers of another of NumPy's dtypes."""
+    b, kind = emit.builder, dtype.kind.instance_type
+    address = b.bitcast(b.extract_value(pointer.value, 0), emit.type_of(kind).as_pointer())
+    result = b.insert_value(emit.type_of(PointerType(kind))(None), address, 0)
+    for member in (1, 2) if IS_CHECKED else ():
+        result = b.insert_value(result, b.extract_value(pointer.value, member), member)
+    return result

@@ -267,3 +267,27 @@ def transpose_square(emit: Emitter, target: Operand, target_stride: Operand, sou
 def padded(emit: Emitter, count: Operand) -> Any:
     """The count, rounded up to whole vectors."""
     return emit.builder.and_(emit.builder.add(emit.cast(count), I64(LANES - 1)), I64(-LANES))
+
+
+@primitive(lambda _, dtype: VectorType(dtype.instance_type))
+def convert(emit: Emitter, x: Operand, dtype: Operand) -> Any:
+    """Integers as the nearest floats, or floats as integers, rounded towards 0. The floats must fit."""
+    instruction = emit.builder.fptosi if isinstance(x.kind.dtype, types.Float) else emit.builder.sitofp
+    return instruction(x.value, emit.type_of(VectorType(dtype.kind.instance_type)))
+
+
+@primitive(_common)
+def shift_in(emit: Emitter, before: Operand, x: Operand) -> Any:
+    """`x` moved up by one lane, with the last lane of `before` in lane 0."""
+    return emit.builder.shuffle_vector(*_as_vectors(emit, before, x), _NUMBERS(list(range(LANES - 1, 2 * LANES - 1))))
+
+
+@primitive(types.int64)
+def lowest_bit(emit: Emitter, bits: Operand) -> Any:
+    """The position of the lowest bit that is set, or 64."""
+    return emit.call("llvm.cttz.i64", I64, emit.cast(bits), ir.IntType(1)(0))
+
+
+@primitive(types.int64)
+def count_bits(emit: Emitter, bits: Operand) -> Any:
+    return emit.call("llvm.ctpop.i64", I64, emit.cast(bits))

@@ -4,33 +4,21 @@ import torch
 from torch import Tensor
 from torch.nn.functional import embedding_bag, pad
 
-# Gathered values held at once: they stay in a CPU's cache, or fill an accelerator.
-_CPU_CHUNK, _DEVICE_CHUNK = 2**17, 2**24
+# Gathered values held at once.
+_CHUNK = 2**22
 
 
 def neighbor_max(features: Tensor, index: Tensor, out: Tensor, winners: Tensor | None) -> None:
     """Fill `out`, and `winners` with the slot that gave each maximum."""
     k, channels = index.shape[2], features.shape[2]
-    table, rows = _table(features), _rows(index, features.shape[1])
-    present = (index != -1).flatten(0, 1)
-    countdown = torch.arange(k, 0, -1, dtype=table.dtype, device=table.device)[:, None, None]
+    table, present = _table(features), (index != -1).flatten(0, 1)
     # A missing neighbour repeats the first present one, and counts as its slot.
-    first = present.byte().argmax(1, keepdim=True)
-    rows = torch.where(present, rows, rows.gather(1, first)).T
-    countdown = countdown * present.T[..., None]
-    # Looking would make an accelerator wait.
-    may_be_nan = winners is not None and (not table.is_cpu or bool(table.sum().isnan()))
-    step = max(1, (_CPU_CHUNK if features.is_cpu else _DEVICE_CHUNK) // (k * channels))
-    buffer = table.new_empty(step * k, channels)
-    for begin in range(0, rows.shape[1], step):
-        chunk = slice(begin, begin + step)
-        wanted = rows[:, chunk].flatten()
-        grouped = torch.index_select(table, 0, wanted, out=buffer[: len(wanted)]).view(k, -1, channels)
-        out.view(-1, channels)[chunk] = largest = grouped.amax(0)
+    slots = torch.where(present, torch.arange(k, device=index.device), present.byte().argmax(1, keepdim=True))
+    rows = _rows(index, features.shape[1]).gather(1, slots)
+    for chunk in _chunks(len(rows), k * channels):
+        out.view(-1, channels)[chunk], first = table[rows[chunk]].max(1)
         if winners is not None:
-            # Three vectorised passes take a tenth of the time of argmax.
-            wins = grouped.copy_((grouped == largest) | grouped.isnan()) if may_be_nan else grouped.eq_(largest)
-            winners.view(-1, channels)[chunk] = (k - wins.mul_(countdown[:, chunk]).amax(0).clamp_(min=1)).int()
+            winners.view(-1, channels)[chunk] = slots[chunk].gather(1, first)
 
 
 def neighbor_sum(features: Tensor, index: Tensor, weight: Tensor, out: Tensor) -> None:
@@ -45,10 +33,8 @@ def neighbor_spread(grad: Tensor, index: Tensor, winners: Tensor | None, weight:
     rows = _rows(index, points)
     grad = grad.flatten(0, 1).to(torch.promote_types(grad.dtype, torch.float32))
     total = grad.new_zeros(batch * points + 1, channels)
-    step = max(1, (_CPU_CHUNK // 4 if grad.is_cpu else _DEVICE_CHUNK) // channels)
     channel = torch.arange(channels, device=grad.device)
-    for begin in range(0, len(rows), step):
-        chunk = slice(begin, begin + step)
+    for chunk in _chunks(len(rows), index.shape[2] * channels):
         if winners is not None:
             targets = (channels * rows[chunk]).gather(1, winners.flatten(0, 1)[chunk].long()).add_(channel)
             _add_at(total.view(-1), targets.flatten(), grad[chunk].flatten())
@@ -56,6 +42,11 @@ def neighbor_spread(grad: Tensor, index: Tensor, winners: Tensor | None, weight:
             shares = weight.flatten(0, 1)[chunk, :, None] * grad[chunk, None]
             _add_at(total, rows[chunk].flatten(), shares.flatten(0, 1))
     out.copy_(total[:-1].view_as(out))
+
+
+def _chunks(queries: int, width: int) -> list[slice]:
+    step = max(1, _CHUNK // width)
+    return [slice(begin, begin + step) for begin in range(0, queries, step)]
 
 
 def _add_at(total: Tensor, rows: Tensor, values: Tensor) -> None:

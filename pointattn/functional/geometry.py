@@ -51,7 +51,7 @@ def farthest_point_sample(
     size = count.total if isinstance(count, Packing) else _check_integer("count", count, 0)
     if samples is not None and samples.clouds != clouds:
         raise ValueError(f"count must hold as many clouds as the points do, {clouds}; got {samples.clouds}")
-    xyz = xyz.detach().to(_coordinate_dtype(xyz, xyz))
+    xyz = _as_dtype(xyz.detach(), _coordinate_dtype(xyz, xyz))
     host_bounds = (None if packing is None else packing.bounds, None if samples is None else samples.bounds)
     backend = current_backend()
     if backend != "reference":
@@ -78,22 +78,7 @@ def knn(
         coordinates, and is float32 unless they are float64.
     """
     xyz, queries, query_packing = _check_search(xyz, queries, packing, query_packing)
-    k = _check_integer("k", k, 1)
-    backend = current_backend()
-    if backend == "reference":
-        index = reference.knn(xyz, queries, k, packing, query_packing)
-    else:
-        bounds = (bounds_of(packing, xyz), bounds_of(query_packing, xyz))
-        index, distance = KNN(xyz.detach(), queries.detach(), *bounds, k, backend)
-        if xyz.dtype == torch.float32 and not (_is_differentiated(xyz) or _is_differentiated(queries)):
-            return Neighbors(index, distance)
-    missing = index < 0
-    offsets = group(*_alike(xyz, index, query_packing)) - queries[..., None, :]
-    distance = offsets.masked_fill(missing[..., None], 0).norm(dim=-1).masked_fill(missing, torch.inf)
-    if xyz.dtype == torch.float64:  # the search ordered them in float32
-        distance, order = distance.sort(dim=-1, stable=True)
-        index = index.gather(-1, order)
-    return Neighbors(index, distance)
+    return _nearest(xyz, queries, _check_integer("k", k, 1), packing, query_packing)
 
 
 def ball_query(
@@ -144,7 +129,7 @@ def interpolate(
     check_shape("features", features, (*xyz.shape[:-1], "channels"))
     check_float("features", features, xyz.device)
     (features,) = autocast_features(features=features)
-    index, distance = knn(xyz, queries, 3, packing=packing, query_packing=query_packing)
+    index, distance = _nearest(xyz, queries, 3, packing, query_packing)
     weight = (distance.square() + 1e-8).reciprocal()  # 0 for a missing neighbour
     weight = weight / weight.sum(-1, keepdim=True).clamp(min=torch.finfo(weight.dtype).tiny)
     table, rows = _batched(*_alike(features, index, query_packing))
@@ -204,6 +189,21 @@ def group(features: Tensor, index: Tensor) -> Tensor:
     return (table.index_select(0, rows) if table.is_cpu else table[rows]).view(*index.shape, channels)
 
 
+def _nearest(xyz: Tensor, queries: Tensor, k: int, packing: Packing | None, query_packing: Packing | None) -> Neighbors:
+    """`knn`, for arguments that have been checked."""
+    backend = current_backend()
+    if backend == "reference":
+        index = reference.knn(xyz, queries, k, packing, query_packing)
+    else:
+        bounds = (bounds_of(packing, xyz), bounds_of(query_packing, xyz))
+        if not (_is_differentiated(xyz) or _is_differentiated(queries)):
+            return Neighbors(*KNN(xyz, queries, *bounds, k, backend))
+        index, _ = KNN(xyz.detach(), queries.detach(), *bounds, k, backend)
+    missing = index < 0
+    offsets = group(*_alike(xyz, index, query_packing)) - queries[..., None, :]
+    return Neighbors(index, offsets.masked_fill(missing[..., None], 0).norm(dim=-1).masked_fill(missing, torch.inf))
+
+
 def _check_search(
     xyz: Tensor, queries: Tensor, packing: Packing | None, query_packing: Packing | None
 ) -> tuple[Tensor, Tensor, Packing | None]:
@@ -213,7 +213,7 @@ def _check_search(
     _check_coordinates("xyz", xyz, xyz.device)
     _check_coordinates("queries", queries, xyz.device)
     dtype = _coordinate_dtype(xyz, queries)
-    return xyz.to(dtype), queries.to(dtype), query_packing
+    return _as_dtype(xyz, dtype), _as_dtype(queries, dtype), query_packing
 
 
 def _check_coordinates(name: str, xyz: Tensor, device: torch.device) -> None:
@@ -244,6 +244,10 @@ def _check_integer(name: str, value: int, least: int) -> int:
 
 def _coordinate_dtype(xyz: Tensor, queries: Tensor) -> torch.dtype:
     return torch.float64 if torch.float64 in (xyz.dtype, queries.dtype) else torch.float32
+
+
+def _as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+    return tensor if tensor.dtype == dtype else tensor.to(dtype)  # `to` takes a microsecond to do nothing
 
 
 def _is_differentiated(xyz: Tensor) -> bool:

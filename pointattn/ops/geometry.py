@@ -1,12 +1,13 @@
 """Farthest point sampling and neighbour search. Coordinates are float32 or float64; bounds are None when dense."""
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
-from pointattn.backend import implementation
+from pointattn.backend import implementation, resolve_backend
+from pointattn.interfaces import Backend
 from pointattn.ops.operator import Operator
-
-_ORIGIN_SAMPLES = 15
 
 
 def farthest_point_sample(
@@ -17,20 +18,18 @@ def farthest_point_sample(
     longest = check_sample_sizes(xyz, host_bounds, host_sample_bounds, count, start)
     index = _empty_samples(xyz, bounds, sample_bounds, host_bounds, host_sample_bounds, count)
     if index.numel():
-        (xyz,) = _narrowed((xyz, bounds))
-        implementation(backend, xyz).sampling.farthest_point_sample(xyz, bounds, longest, start, index, sample_bounds)
+        _implementation(backend, xyz).sampling.farthest_point_sample(xyz, bounds, longest, start, index, sample_bounds)
     return index
 
 
 def knn(
     xyz: Tensor, queries: Tensor, bounds: Tensor | None, query_bounds: Tensor | None, k: int, backend: str
 ) -> tuple[Tensor, Tensor]:
-    """The index and the float32 distance, both (..., queries, k)."""
-    index, distance = _empty_neighbors(queries, k), _empty_neighbors(queries, k, torch.float32)
+    """The index and the distance, both (..., queries, k)."""
+    index, distance = _empty_nearest(xyz, queries, bounds, query_bounds, k)
     if not (xyz.numel() and queries.numel()):
         return index.fill_(-1), distance.fill_(torch.inf)
-    xyz, queries = _narrowed((xyz, bounds), (queries, query_bounds))
-    implementation(backend, xyz).search.knn(xyz, queries, bounds, query_bounds, index, distance)
+    _implementation(backend, xyz).search.knn(xyz, queries, bounds, query_bounds, index, distance)
     return index, distance
 
 
@@ -40,11 +39,10 @@ def ball_query(
 ) -> Tensor:  # fmt: skip
     """The index, (..., queries, k)."""
     check_radius(radius)
-    index = _empty_neighbors(queries, k)
+    index = _empty_neighbors(xyz, queries, bounds, query_bounds, k)
     if not (xyz.numel() and queries.numel()):
         return index.fill_(-1)
-    xyz, queries = _narrowed((xyz, bounds), (queries, query_bounds))
-    implementation(backend, xyz).search.ball_query(xyz, queries, bounds, query_bounds, radius, index)
+    _implementation(backend, xyz).search.ball_query(xyz, queries, bounds, query_bounds, radius, index)
     return index
 
 
@@ -66,28 +64,16 @@ def check_sample_sizes(xyz: Tensor, bounds: Tensor | None, sample_bounds: Tensor
     return max(lengths.tolist(), default=0)
 
 
-def _narrowed(*clouds: tuple[Tensor, Tensor | None]) -> list[Tensor]:
-    """Coordinates, given with their bounds, in float32. Those in float64 first lose an origin in the first's cloud."""
-    if clouds[0][0].dtype != torch.float64:
-        return [xyz for xyz, _ in clouds]
-    origin = _origin(*clouds[0])
-    narrowed = []
-    for xyz, bounds in clouds:
-        shift = origin[:, None] if bounds is None else origin.repeat_interleave(bounds.diff(), 0, output_size=len(xyz))
-        narrowed.append((xyz - shift).float())
-    return narrowed
+def _implementation(backend: str, xyz: Tensor) -> Backend:
+    """Float64 is never narrowed, since no one origin serves a cloud whose parts lie far apart.
 
-
-def _origin(xyz: Tensor, bounds: Tensor | None) -> Tensor:
-    """(clouds, 3): the median of a few points of each cloud, which neither a stray point nor a NaN drags away."""
-    steps = torch.arange(_ORIGIN_SAMPLES, device=xyz.device)
-    if bounds is None:
-        samples = xyz[:, steps * xyz.shape[1] // _ORIGIN_SAMPLES]
-    else:
-        samples = xyz[(bounds[:-1, None] + steps * bounds.diff()[:, None] // _ORIGIN_SAMPLES).clamp(max=len(xyz) - 1)]
-    finite = samples.isfinite()
-    ordered = samples.where(finite, torch.inf).sort(dim=1).values
-    return ordered.gather(1, finite.sum(1, keepdim=True) // 2).squeeze(1).nan_to_num(posinf=0)
+    The CPU kernels take it as it is. The GPU kernels cannot, and leave it to the fallback.
+    """
+    if xyz.dtype != torch.float64:
+        return implementation(backend, xyz)
+    if resolve_backend(backend, xyz.device, torch.float32)[0] == "numba":
+        return implementation("numba", xyz.new_empty(0, dtype=torch.float32))
+    return implementation("torch", xyz)
 
 
 def _empty_samples(
@@ -98,12 +84,17 @@ def _empty_samples(
     return xyz.new_empty((clouds, count) if sample_bounds is None else (count,), dtype=torch.int64)
 
 
-def _empty_neighbors(queries: Tensor, k: int, dtype: torch.dtype = torch.int64) -> Tensor:
-    return queries.new_empty(*queries.shape[:-1], k, dtype=dtype)
+def _empty_neighbors(
+    _xyz: Tensor, queries: Tensor, _bounds: Tensor | None, _query_bounds: Tensor | None, k: int, *_: object
+) -> Tensor:
+    return queries.new_empty((*queries.shape[:-1], k), dtype=torch.int64)
+
+
+def _empty_nearest(xyz: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
+    index = _empty_neighbors(xyz, *arguments)
+    return index, torch.empty_like(index, dtype=xyz.dtype)
 
 
 FARTHEST_POINT_SAMPLE = Operator(farthest_point_sample, _empty_samples)
-KNN = Operator(
-    knn, lambda _, queries, _b, _q, k, *__: (_empty_neighbors(queries, k), _empty_neighbors(queries, k, torch.float32))
-)
-BALL_QUERY = Operator(ball_query, lambda _, queries, _b, _q, k, *__: _empty_neighbors(queries, k))
+KNN = Operator(knn, _empty_nearest)
+BALL_QUERY = Operator(ball_query, _empty_neighbors)

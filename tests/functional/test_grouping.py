@@ -6,7 +6,7 @@ from pointattn import functional as F
 from tests.geometry import assert_matches_reference, lattice, on_x
 from tests.support import DEVICE, DTYPES, far_apart_rows
 
-pytestmark = pytest.mark.parametrize("path", ["torch", "torch-accelerator", "triton"], indirect=True)
+pytestmark = pytest.mark.parametrize("path", ["torch", "torch-accelerator", "numba", "triton"], indirect=True)
 
 
 def with_gradients(call, upstream, *inputs):
