@@ -22,6 +22,7 @@ from pointattn.profiling.results import (
     OK,
     OUT_OF_MEMORY,
     TIMED_OUT,
+    TOO_NOISY,
     Measurement,
     Results,
     Verdict,
@@ -125,7 +126,7 @@ def _plot_line(time_axes: Axes, memory_axes: Axes, line: list[Measurement], styl
 
 def _overview(results: Results) -> Figure | None:
     """The summary's rows: speed-up and memory saved at the largest N."""
-    rows = [row for row in map(summary.headline, summary.sweeps(results)) if row.speedup]
+    rows = [row for row in map(summary.headline, summary.sweeps(results)) if row.speedup or row.noisy]
     if not rows:
         return None
     figure = Figure(figsize=(10.5, 1.7 + 0.46 * len(rows)), layout="constrained")
@@ -133,7 +134,9 @@ def _overview(results: Results) -> Figure | None:
     figure.suptitle(f"{summary.title(results)}, on {kind}", x=0.01, ha="left", fontsize=14, weight="bold")
     speed, memory = figure.subplots(1, 2, sharey=True, width_ratios=(5, 2))
     ratios = [row.speedup or 1 for row in rows]
-    texts = [f"{ratio:.1f}x over {row.rival and row.rival.contender}" for ratio, row in zip(ratios, rows, strict=True)]
+    texts = [
+        f"{row.speedup:.1f}x over {row.rival.contender}" if row.speedup and row.rival else TOO_NOISY for row in rows
+    ]
     _bars(speed, [""] * len(rows), ratios, texts, [_BLUE if ratio >= 1 else _RED for ratio in ratios])
     speed.set_title("Speed-up, forward + backward (searches: forward)")
     for place, row in enumerate(rows):
@@ -141,15 +144,15 @@ def _overview(results: Results) -> Figure | None:
         title = ", ".join(filter(None, (title_of(case), variant_of(row.ours))))
         beside: dict[str, Any] = {"xy": (0, place), "xycoords": speed.get_yaxis_transform(), "ha": "right"}
         speed.annotate(title, xytext=(-6, 1), textcoords="offset points", **beside)
-        detail = f"{case.points:,} points, {_sizes(case)}"
+        detail = f"{case.points:,} points, {_sizes(case, least=2)}"
         speed.annotate(detail, xytext=(-6, -10), textcoords="offset points", fontsize=8, color=_GREY, **beside)
         length = max(saved or 0, 0)
         memory.barh(place, length, height=0.6, color=_BLUE)
-        text = "not known for the rival" if saved is None else percent(saved)
+        text = "not known" if saved is None else percent(saved)
         colour = _GREY if saved is None else "black"
         options: dict[str, Any] = {"textcoords": "offset points", "va": "center", "fontsize": 9, "color": colour}
         memory.annotate(text, (length, place), xytext=(5, 0), **options)
-    memory.set(title="Peak memory saved", xlim=(0, 1.2), xticks=(0, 0.5, 1), xticklabels=("0%", "50%", "100%"))
+    memory.set(title="Peak memory saved", xlim=(0, 1.25), xticks=(0, 0.5, 1), xticklabels=("0%", "50%", "100%"))
     memory.tick_params(axis="y", length=0)
     memory.grid(axis="x")
     return figure
@@ -231,7 +234,7 @@ def _count(points: int) -> str:
     return f"{points:,}"
 
 
-def _sizes(case: Case) -> str:
+def _sizes(case: Case, least: int = 1) -> str:
     named = {
         "batch": case.batch,
         "heads": case.heads,
@@ -239,5 +242,5 @@ def _sizes(case: Case) -> str:
         "width": case.width,
         "k": case.neighbors,
     }
-    sizes = [f"{name} {size:,}" for name, size in named.items() if size]
+    sizes = [f"{name} {size:,}" for name, size in named.items() if size >= least]
     return ", ".join([*sizes, case.dtype, *["packed"] * case.packed])

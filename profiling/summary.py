@@ -25,7 +25,7 @@ class Row(NamedTuple):
     @property
     def memory_saved(self) -> float | None:
         """The share of the rival's peak memory that we do without. It is negative where we need more."""
-        if not (self.rival and self.rival.peak_bytes and self.ours.peak_bytes):
+        if self.noisy or not (self.rival and self.rival.peak_bytes and self.ours.peak_bytes):
             return None
         return 1 - self.ours.peak_bytes / self.rival.peak_bytes
 

@@ -97,7 +97,7 @@ def _summary(results: Results) -> list[Table]:
                 "speed-up": _speedup(row),
                 "worst N": f"{min(ratios):.2f}x" if len(ratios) > 1 else "",
                 "memory saved": "" if row.memory_saved is None else percent(row.memory_saved),
-                "best rival": row.rival.contender if row.rival else "",
+                "best rival": row.rival.contender if row.rival and not row.noisy else "",
             }
         )
     return [Table(summary.title(results), rows)] if rows else []

@@ -14,7 +14,7 @@ from pointattn.cli.console import console
 DEFAULT_FOLDER = Path("pointattn-profile")
 TARGET_MINUTES = {"cpu": 6, "cuda": 8}
 # The default run. On a CPU it always completes its summary, and only leaves out other sizes when it is late.
-GPU_MINUTES, CPU_HURRY_SECONDS = 5, 45
+GPU_MINUTES, CPU_HURRY_SECONDS = 5, 50
 
 
 def _option(panel: str, text: str, *names: str, **settings: Any) -> Any:

@@ -108,7 +108,7 @@ def test_the_default_run_summarizes_attention_sampling_and_search(monkeypatch):
 
 @pytest.mark.parametrize(
     ("device", "options", "limits"),
-    [("cpu", "", (math.inf, 45)), ("cuda", "", (300, math.inf)), ("cpu", "--sizes 64", (math.inf, math.inf))],
+    [("cpu", "", (math.inf, 50)), ("cuda", "", (300, math.inf)), ("cpu", "--sizes 64", (math.inf, math.inf))],
 )
 def test_only_the_default_run_limits_its_time_unasked(monkeypatch, device, options, limits):
     monkeypatch.setattr(report.machine, "choose_device", lambda _: torch.device(device))

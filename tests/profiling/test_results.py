@@ -120,6 +120,9 @@ def test_a_noisy_contest_has_no_ratio(index, change, is_noisy):
     results = results_of(*measurements)
     for text in ("\n".join(printed(results)), tables.markdown(results)):
         assert ("too noisy to judge 1 of 1 cases" in text) == ("2.50x" not in text) == is_noisy
+        assert ("75%" not in text) == is_noisy
+    drawn = [text.get_text() for text in charts._overview(results).axes[0].texts]
+    assert ("too noisy" if is_noisy else "2.5x over flex") in drawn
     target = goals.Target("Step", Trial(CASE), goals.faster(2), (Trial(CASE, "eager"), Trial(CASE, "flex")))
     assert goals.judge([target], results)[0].outcome == ("not measured" if is_noisy else "met")
 
