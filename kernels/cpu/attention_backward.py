@@ -110,7 +110,7 @@ def attend_backward(
     partial_k, partial_v = partial_sums(grads.k, q.shape[1] > _ROWS), partial_sums(grad_v, q.shape[1] > _ROWS)
     inputs = with_adjacent_channels(scores), adjacent(v), exp_scores, attended, adjacent(grad_out), grad_lse
     call = Backward(grid, *inputs, grad_v, grads, partial_q, partial_k, partial_v)
-    _backward(call, count_cycles(scores, v, products=5))
+    _backward(call, count_cycles(scores, v, products=5), grads.q, grads.k, grad_v, partial_q, partial_k, partial_v)
 
 
 @Kernel

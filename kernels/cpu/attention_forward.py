@@ -88,7 +88,7 @@ def attend(scores: Scores, v: Tensor, exp_scores: bool, attended: Attended) -> N
     grid = Grid(heads, q, scores.query_bounds, query_rows, k, scores.key_bounds, key_rows)
     partial = partial_sums(attended.out, is_split)
     call = Forward(grid, with_adjacent_channels(scores), adjacent(v), exp_scores, attended, partial)
-    _forward(call, count_cycles(scores, v, products=2))
+    _forward(call, count_cycles(scores, v, products=2), attended.out)
 
 
 @Kernel

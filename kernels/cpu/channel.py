@@ -61,12 +61,14 @@ class Mixes(NamedTuple):
 
 def gram(a: Tensor, b: Tensor, power: int, bounds: Tensor | None, moments: Tensor) -> None:
     grid = Grid(1, a, bounds, block_rows(a))
-    _gram(Gram(grid, adjacent(a), None if b is a else adjacent(b), power, moments.transpose(1, 2)), _cycles(a))
+    _gram(Gram(grid, adjacent(a), None if b is a else adjacent(b), power, moments.transpose(1, 2)), _cycles(a), moments)
 
 
 def mix(products: Sequence[Mix], bounds: Tensor | None) -> None:
     x, jobs = products[0].x, [*map(_as_job, products), Job()]
-    _mix(Mixes(Grid(1, x, bounds, block_rows(x)), jobs[0], jobs[1]), _cycles(x) * len(products))
+    _mix(
+        Mixes(Grid(1, x, bounds, block_rows(x)), jobs[0], jobs[1]), _cycles(x) * len(products), jobs[0].out, jobs[1].out
+    )
 
 
 def _as_job(product: Mix) -> Job:

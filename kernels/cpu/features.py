@@ -4,6 +4,7 @@ import numpy as np
 from torch import Tensor
 
 from pointattn.kernels.cpu.compiler import inline
+from pointattn.kernels.cpu.pointers import prefetch
 from pointattn.kernels.cpu.records import BFLOAT16, FLOAT32, dtype_of, elements
 from pointattn.kernels.cpu.vectors import (
     Vector,
@@ -33,6 +34,11 @@ def read_channels(features: Tensor, offset: int, count: int) -> Vector:
     if dtype_of(features) == BFLOAT16:
         return bitcast(resize(bits, np.int32) << 16, np.float32)
     return from_float16(bits)
+
+
+@inline
+def prefetch_channels(features: Tensor, offset: int) -> None:
+    prefetch(elements(features, np.uint16), offset * 2 if dtype_of(features) == FLOAT32 else offset)
 
 
 @inline

@@ -23,7 +23,7 @@ class Move(NamedTuple):
 
 
 def gather(scores: Scores, tokens: Tensor, choice: Tensor, out: Tensor) -> None:
-    _move(Move(grid_of(scores), adjacent(tokens), choice, out, False, None), out.numel())
+    _move(Move(grid_of(scores), adjacent(tokens), choice, out, False, None), out.numel(), out)
 
 
 def scatter(scores: Scores, values: Tensor, choice: Tensor, out: Tensor) -> None:

@@ -20,9 +20,11 @@ from typing import Any
 
 import torch
 from numba import types
+from torch import Tensor
 
 from pointattn.kernels.cpu import threads
 from pointattn.kernels.cpu.compiler import I32, I64, Emitter, Operand, compile_entry, define_iterator, jit, primitive
+from pointattn.kernels.cpu.pages import prefer_huge_pages
 from pointattn.kernels.cpu.pointers import Pointer, PointerType, address_of, make_pointer
 from pointattn.kernels.cpu.records import RecordType, add_words, format_of
 
@@ -60,8 +62,13 @@ class Kernel:
     def _entry(self) -> Any:
         return ctypes.CFUNCTYPE(None, ctypes.c_void_p)(self.compiled.address)
 
-    def __call__(self, call: Any, work: int) -> None:
-        """Runs the kernel, without the GIL. `work` guesses its cycles, and only chooses the number of threads."""
+    def __call__(self, call: Any, work: int, *results: Tensor | None) -> None:
+        """Runs the kernel, without the GIL.
+
+        Args:
+            work: a guess at its cycles, which only chooses the number of threads.
+            results: the fresh tensors in `call` that may be large.
+        """
         values = [0] * _HEADER
         add_words(values, call)
         words = self._words.from_buffer_copy(self._packer.pack(*values))
@@ -71,6 +78,7 @@ class Kernel:
             each = words[_SCRATCH_BYTES]
             count = max(1, min(threads.available(), work // _WORK_PER_THREAD, _MOST_SCRATCH_BYTES // max(each, 1)))
             scratch = torch.empty(count * each, dtype=torch.uint8, device="cpu")
+            prefer_huge_pages(scratch, *results)
             counters = (ctypes.c_byte * words[_COUNTER_BYTES])() if count > 1 else None
             words[_JOINED], words[_THREADS], words[_SCRATCH] = 0, count, scratch.data_ptr()
             words[_COUNTERS] = 0 if counters is None else ctypes.addressof(counters)

@@ -70,7 +70,9 @@ def pool_backward(
     pooled = Pooled(adjacent(pooled.values), *pooled[1:])
     inputs = with_adjacent_channels(scores), adjacent(v), hard, eps, pooled, adjacent(grad_pooled), grad_mass
     partial = partial_sums(grads.k, v.shape[1] > grid.query_rows)
-    _pool_backward(PoolBackward(grid, *inputs, grad_v, grads, partial), count_cycles(scores, v, products=5))
+    _pool_backward(
+        PoolBackward(grid, *inputs, grad_v, grads, partial), count_cycles(scores, v, products=5), grads.q, grad_v
+    )
 
 
 @Kernel

@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 
 from pointattn.kernels.cpu.compiler import inline, jit
-from pointattn.kernels.cpu.features import read_channels, write_channels
+from pointattn.kernels.cpu.features import prefetch_channels, read_channels, write_channels
 from pointattn.kernels.cpu.grid import Block
 from pointattn.kernels.cpu.launch import Worker, take
 from pointattn.kernels.cpu.pointers import Pointer
 from pointattn.kernels.cpu.records import elements, size, stride
 from pointattn.kernels.cpu.vectors import LANES, fma, load, load_first, padded, store, store_first, transpose_square
+
+# Rows. The processor does not foresee that one head's rows will be read, since they lie far apart.
+_AHEAD = 64
 
 
 def partial_sums(result: Tensor, is_needed: bool) -> Tensor | None:
@@ -52,6 +55,7 @@ def load_rows(target: Pointer, features: Tensor, block: Block) -> None:
     at, width = block_offset(features, block), size(features, 3)
     for row in range(block.rows):
         for channel in range(0, width, LANES):
+            prefetch_channels(features, at + (row + _AHEAD) * stride(features, 1) + channel)
             channels = read_channels(features, at + row * stride(features, 1) + channel, width - channel)
             store(target, row * padded(width) + channel, channels)
 
@@ -61,6 +65,7 @@ def store_rows(features: Tensor, block: Block, source: Pointer) -> None:
     at, width = block_offset(features, block), size(features, 3)
     for row in range(block.rows):
         for channel in range(0, width, LANES):
+            prefetch_channels(features, at + (row + _AHEAD) * stride(features, 1) + channel)
             channels = load(source, row * padded(width) + channel)
             write_channels(features, at + row * stride(features, 1) + channel, width - channel, channels)
 
