@@ -132,7 +132,7 @@ def _overview(results: Results) -> Figure | None:
     figure = Figure(figsize=(10.5, 1.7 + 0.46 * len(rows)), layout="constrained")
     kind = "a CPU" if results.on_cpu else "a GPU"
     figure.suptitle(f"{summary.title(results)}, on {kind}", x=0.01, ha="left", fontsize=14, weight="bold")
-    speed, memory = figure.subplots(1, 2, sharey=True, width_ratios=(5, 2))
+    speed, memory = figure.subplots(1, 2, sharey=True, width_ratios=(5, 2), gridspec_kw={"wspace": 0.06})
     ratios = [row.speedup or 1 for row in rows]
     texts = [
         f"{row.speedup:.1f}x over {row.rival.contender}" if row.speedup and row.rival else TOO_NOISY for row in rows

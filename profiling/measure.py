@@ -22,6 +22,7 @@ Fields = Iterator[dict[str, Any]]
 
 # The largest matrix of scores for which the float64 formula is run.
 _EXACT_PAIRS = {"cpu": 2**24, "cuda": 2**29}
+_EXACT_CLOUDS = 256  # of a pack, which the formula takes cloud by cloud
 # The variable that moves each compiler's cache, and the files that hold a kernel there.
 KERNEL_CACHES = {"TRITON_CACHE_DIR": "*.cubin", "NUMBA_CACHE_DIR": "*.nbc"}
 
@@ -30,7 +31,8 @@ def warm_up(trial: Trial, site: Site) -> Fields:
     """Compile whatever the trial needs."""
     _load_pytorch(site.device)
     with prepared(trial, site) as call:
-        yield {"first_call_ms": 1e3 * meters.seconds(call, site.device)}
+        first_call_ms, waiting = meters.first_call(call, site.device)
+        yield {"first_call_ms": first_call_ms, "waiting": waiting}
 
 
 def measure(trial: Trial, site: Site) -> Fields:
@@ -52,7 +54,7 @@ def measure(trial: Trial, site: Site) -> Fields:
             "moved_bytes": call.input_bytes + result_bytes + call.backward * (call.input_bytes + output_bytes),
             "flops": workload.flops and workload.flops(trial.case) * (3 if call.backward else 1),
         }
-    if workload.exact and contender.comparable and _pairs(trial.case) <= _EXACT_PAIRS[site.device.type]:
+    if workload.exact and contender.comparable and _is_formula_affordable(trial.case, site.device):
         yield {"error": error_of(results, trial, site)}
 
 
@@ -137,6 +139,7 @@ def _exact(trial: Trial, site: Site) -> Sequence[Tensor]:
 _remembered_exact = functools.lru_cache(maxsize=1)(_exact)
 
 
-def _pairs(case: Case) -> int:
+def _is_formula_affordable(case: Case, device: torch.device) -> bool:
     rows = case.points if WORKLOADS[case.workload].quadratic else max(case.queries, case.width, case.neighbors)
-    return case.batch * max(case.heads, 1) * rows * case.points
+    pairs = case.batch * max(case.heads, 1) * rows * case.points
+    return pairs <= _EXACT_PAIRS[device.type] and not (case.packed and case.batch > _EXACT_CLOUDS)

@@ -45,6 +45,13 @@ def seconds(function: Function, device: torch.device, calls: int = 1) -> float:
     return time.perf_counter() - start
 
 
+def first_call(function: Function, device: torch.device) -> tuple[float, float | None]:
+    """The milliseconds of one call, and the waiting in it as a `Turn` counts it."""
+    before = machine.thread_seconds()
+    elapsed = seconds(function, device)
+    return 1e3 * elapsed, _waiting(before, elapsed)
+
+
 def turn(function: Function, device: torch.device) -> Turn:
     """Time blocks of calls as a training loop makes them, so that Python counts whenever the device waits for it."""
     warm_up = [seconds(function, device)]

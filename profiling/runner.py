@@ -72,7 +72,9 @@ class Runner:
         self.results, self.site, self.limits, self.progress, self._save = results, site, limits, progress, save
         self._start = time.monotonic()
         self._end = self._start + _TIMING_SHARE * limits.total_seconds
-        self._environment = {"TORCHINDUCTOR_COMPILE_THREADS": str(min(4, machine.cores()))}
+        # On a CPU the compiler's helper processes would take cores from the other workers, and from the timing.
+        helpers = min(4, machine.cores()) if site.device.type == "cuda" else 1
+        self._environment = {"TORCHINDUCTOR_COMPILE_THREADS": str(helpers)}
         self._environment |= dict.fromkeys(("OMP_NUM_THREADS", "MKL_NUM_THREADS"), str(limits.threads))
         if site.device.type == "cuda":  # a worker sees only its card, so rivals that ignore devices use it too
             visible = os.environ.get("CUDA_VISIBLE_DEVICES", "").split(",")
@@ -121,7 +123,7 @@ class Runner:
                     if fields["status"] != OUT_OF_MEMORY:  # which may be the company's doing, and comes after compiling
                         self._homes.pop(trial, None)
                     return
-                self._first_calls[trial] = fields
+                self._first_calls[trial] = {"first_call_ms": fields.get("first_call_ms")}
 
         # Trials that share our kernels go to one worker, so that no kernel is compiled twice.
         batches: dict[object, list[Trial]] = {}

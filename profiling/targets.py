@@ -142,7 +142,7 @@ def _first_calls(names: Sequence[str], dtype: str, cold: float, warm: float | No
     def seconds(ours: Measurement, _: Sequence[Measurement]) -> float | None:
         return ours.first_call_ms and ours.first_call_ms / 1e3
 
-    reused = at_most("a new N compiles", 0, " kernels", lambda ours, _: ours.recompiled)
+    reused = at_most("a new N compiles", 0, " kernels", lambda ours, _: ours.recompiled)._replace(is_timed=False)
     for name in names:
         # On a CPU the case is small, so that the call itself adds little to the time.
         sizes = (1, 2, 64, 1024, 32) if warm else (4, 4, 64, 4096, 64)

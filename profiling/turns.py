@@ -11,7 +11,7 @@ from pointattn.profiling.results import MOST_WAITING
 from pointattn.profiling.trial import Trial, is_ours
 
 _WANTED_TURNS, _MOST_ROUNDS = 4, 8
-# A contest that has lasted this long makes do with fewer turns, and stops hoping for undisturbed ones.
+# A contest that has lasted this long makes do with fewer turns, and gives a disturbed contender only a second one.
 _PATIENCE_SECONDS, _FEWEST_TURNS = 1.5, 3
 # A rival that is this many times slower than another cannot set the bar, so it is timed only once.
 _OUT_OF_REACH = 3
@@ -46,7 +46,7 @@ def figures(turns: Sequence[Turn]) -> dict[str, Any]:
 
 def _needs_more(trial: Trial, turns: dict[Trial, list[Turn]], is_late: bool) -> bool:
     if not (undisturbed := len(_undisturbed(turns[trial]))):
-        return not is_late
+        return not is_late or len(turns[trial]) == 1
     rivals = {
         other: min(min(turn.blocks_ms) for turn in taken)
         for other, taken in turns.items()

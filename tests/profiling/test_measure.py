@@ -29,12 +29,13 @@ def test_a_turn_leaves_out_the_warm_up(monkeypatch):
     assert (turn.first_call_ms, *turn.blocks_ms, turn.calls) == pytest.approx((7, 5.5, 8, 2))
 
 
-def test_waiting_is_that_of_the_working_thread_that_waited_most(monkeypatch):
+@pytest.mark.parametrize("meter", [meters.turn, meters.first_call])
+def test_waiting_is_that_of_the_working_thread_that_waited_most(monkeypatch, meter):
     before = {"main": (5, 5), "watchdog": (1, 1)}
     readings = iter([before, {"main": (5.9, 5.1), "new": (0.6, 0.4), "watchdog": (1.001, 1.8)}])
     monkeypatch.setattr(meters, "seconds", lambda *_: 1.0)
     monkeypatch.setattr(meters.machine, "thread_seconds", lambda: next(readings))
-    assert meters.turn(print, CPU).waiting == pytest.approx(0.4)
+    assert meter(print, CPU)[-1] == pytest.approx(0.4)
 
 
 @pytest.mark.skipif(not Path("/proc/self/schedstat").exists(), reason="the system does not count waiting")

@@ -34,7 +34,7 @@ def clock(monkeypatch):
 def test_on_a_gpu_all_compiling_precedes_all_timing_and_tracing_comes_last(monkeypatch):
     answers = {
         "start_cold": {"first_call_ms": 4000.0, "recompiled": 0},
-        "warm_up": {"first_call_ms": 900.0},
+        "warm_up": {"first_call_ms": 900.0, "waiting": 0.9},
         "measure": timed(),
         "take_turn": timed(),
         "count_launches": {"launches": 5},
@@ -49,6 +49,7 @@ def test_on_a_gpu_all_compiling_precedes_all_timing_and_tracing_comes_last(monke
     assert (cold.first_call_ms, cold.recompiled) == (4000, 0)
     assert [each.trial for each in others] == trials
     assert [(each.first_call_ms, each.launches) for each in others] == [(900, 5), (3, 5), (900, 5)] * 2
+    assert {each.waiting for each in others} == {0}
     for each in trials:  # compiled code stays in the process that compiled it
         assert len({worker for _, subject, worker, _ in log if subject == each}) == 1
     workers = {worker for _, _, worker, _ in log}
@@ -152,7 +153,7 @@ def test_a_busy_machine_is_recorded_and_not_waited_for(monkeypatch, clock):
 
     log = scripted_workers(monkeypatch, collapse)
     assert [each.waiting for each in run([[trial(), trial(contender="eager")]])] == [0.5, 0.5]
-    assert subjects(log, "take_turn") == []
+    assert subjects(log, "take_turn") == [trial(), trial(contender="eager")]
 
 
 def test_a_warm_start_is_a_new_process_on_the_cache_of_the_cold_one(monkeypatch):
