@@ -9,6 +9,7 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from pointattn.channel_mixing import TwoProducts
 from pointattn.interfaces import Backend
 
 BACKENDS = ("auto", "triton", "numba", "torch", "reference")
@@ -102,21 +103,21 @@ def implementation(backend: str, tensor: Tensor, width: int = 0) -> Backend:
 def _load_triton() -> Backend:
     from pointattn.kernels.gpu import attention, channel, grouping, sampling, search, supertokens
 
-    return Backend(attention, supertokens, channel, sampling, search, grouping)
+    return Backend(attention, supertokens, channel, TwoProducts(channel), sampling, search, grouping)
 
 
 @functools.cache
 def _load_numba() -> Backend:
-    from pointattn.kernels.cpu import attention, channel, grouping, sampling, search, supertokens
+    from pointattn.kernels.cpu import attention, channel, channel_attention, grouping, sampling, search, supertokens
 
-    return Backend(attention, supertokens, channel, sampling, search, grouping)
+    return Backend(attention, supertokens, channel, channel_attention, sampling, search, grouping)
 
 
 @functools.cache
 def _load_fallback() -> Backend:
     from pointattn.fallback import attention, channel, grouping, sampling, search, supertokens
 
-    return Backend(attention, supertokens, channel, sampling, search, grouping)
+    return Backend(attention, supertokens, channel, TwoProducts(channel), sampling, search, grouping)
 
 
 _LOADERS = {"triton": _load_triton, "numba": _load_numba, "torch": _load_fallback}

@@ -59,6 +59,29 @@ class Channel(Protocol):
         """Fills the `out` of one or two products of the same shapes."""
 
 
+class ChannelScores(NamedTuple):
+    """What gives the weights `dropout * softmax(scale * q^T k)`, which mix the channels of each cloud and head."""
+
+    q: Tensor  # (batch, points, heads, dim)
+    k: Tensor
+    head_scale: Tensor | None  # (heads,), in place of `scale`
+    dropout: Tensor | None  # (clouds, heads, dim, dim): the factor of each weight
+    bounds: Tensor | None
+    scale: float
+    unit_norm: bool
+
+
+class ChannelAttention(Protocol):
+    def attend(self, scores: ChannelScores, v: Tensor, moments: Tensor, out: Tensor) -> None:
+        """Fills `out`, and for its own backward pass `moments`, shaped as by `ops.channel.channel_gram`."""
+
+    def attend_backward(
+        self, scores: ChannelScores, v: Tensor, moments: Tensor, grad_out: Tensor,
+        grad_q: Tensor, grad_k: Tensor, grad_v: Tensor, grad_scale: Tensor | None,
+    ) -> None:  # fmt: skip
+        """Fills the gradients. That of `head_scale` has a row for each cloud."""
+
+
 class Sampling(Protocol):
     def farthest_point_sample(
         self, xyz: Tensor, bounds: Tensor | None, longest: int, start: int, index: Tensor, sample_bounds: Tensor | None
@@ -99,6 +122,7 @@ class Backend(NamedTuple):
     attention: Attention
     supertokens: Supertokens
     channel: Channel
+    channel_attention: ChannelAttention
     sampling: Sampling
     search: Search
     grouping: Grouping

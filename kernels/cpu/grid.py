@@ -29,6 +29,7 @@ class Grid(NamedTuple):
     keys: Tensor | None = None
     key_bounds: Tensor | None = None
     key_rows: int = WHOLE_CLOUD
+    passes: int = 1  # or 2, to go over each cloud's items again once all of them have had their turn
 
 
 class Block(NamedTuple):
@@ -45,6 +46,8 @@ class Block(NamedTuple):
 class Item(NamedTuple):
     cloud: int  # -1 when none is left
     number: int  # within the cloud
+    turn: int
+    is_second_pass: bool
     queries: Block
     keys: Block
     task_end: int  # the number at which this thread needs a new task
@@ -93,7 +96,7 @@ def open_grid(worker: Worker, grid: Grid) -> tuple[Pointer, int]:
 @inline
 def first_item(worker: Worker, grid: Grid) -> Item:
     nothing = Block(0, 0, 0, 0, False, False)
-    return next_item(worker, grid, Item(0, 0, nothing, nothing, 0, 0, False))
+    return next_item(worker, grid, Item(0, 0, 0, False, nothing, nothing, 0, 0, False))
 
 
 @jit
@@ -112,17 +115,19 @@ def next_item(worker: Worker, grid: Grid, item: Item) -> Item:
         query_blocks, key_blocks = _count_blocks(queries.rows, grid.query_rows), _count_blocks(keys.rows, grid.key_rows)
         items = grid.heads * query_blocks * key_blocks
         is_shared = _is_large(queries, grid.queries, shares) or _is_large(keys, grid.keys, shares)
-        cloud_tasks = items if is_shared else 1
+        is_shared = is_shared and items > 1
+        cloud_tasks = grid.passes * items if is_shared else 1
         if task < cloud_task + cloud_tasks:
             number = number if task < 0 else task - cloud_task
-            pair, head = number // grid.heads, number % grid.heads
-            blocks = (
-                _block(queries, query_blocks, pair // key_blocks, head),
-                _block(keys, key_blocks, pair % key_blocks, head),
+            pair, head = number % items // grid.heads, number % grid.heads
+            rows = _block(queries, query_blocks, pair // key_blocks, head)
+            columns = _block(keys, key_blocks, pair % key_blocks, head)
+            task_end = 0 if is_shared else grid.passes * items
+            return Item(
+                cloud, number, min(number, items), number >= items, rows, columns, task_end, cloud_task, is_shared
             )
-            return Item(cloud, number, blocks[0], blocks[1], 0 if is_shared else items, cloud_task, is_shared)
         cloud, cloud_task = cloud + 1, cloud_task + cloud_tasks
-    return Item(-1, 0, item.queries, item.keys, 0, 0, False)
+    return Item(-1, 0, 0, False, item.queries, item.keys, 0, 0, False)
 
 
 @inline
@@ -134,10 +139,10 @@ def _is_large(span: Span, tensor: Tensor, shares: int) -> bool:
 def begin_turn(turns: Pointer, item: Item) -> None:
     """Waits until the cloud's earlier items have added their sums."""
     if item.is_shared:
-        await_turn(turns, item.cloud, item.number)
+        await_turn(turns, item.cloud, item.turn)
 
 
 @inline
 def end_turn(turns: Pointer, item: Item) -> None:
     if item.is_shared:
-        pass_turn(turns, item.cloud, item.number)
+        pass_turn(turns, item.cloud, item.turn)

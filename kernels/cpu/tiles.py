@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pointattn.kernels.cpu.compiler import inline, jit
+from pointattn.kernels.cpu.compiler import inline, jit, specialize_loops
 from pointattn.kernels.cpu.features import prefetch_channels, read_channels, write_channels
 from pointattn.kernels.cpu.grid import Block
 from pointattn.kernels.cpu.launch import Worker, take
@@ -51,23 +51,33 @@ def fill(target: Pointer, target_stride: int, rows: int, columns: int, value: fl
 
 
 @jit
+def prefetch_rows(features: Tensor, block: Block) -> None:
+    """Asks for the rows that follow a block."""
+    for channel in range(0, size(features, 3), LANES):
+        for row in range(_AHEAD, _AHEAD + block.rows):
+            prefetch_channels(features, block_offset(features, block) + row * stride(features, 1) + channel)
+
+
+@jit
 def load_rows(target: Pointer, features: Tensor, block: Block) -> None:
-    at, width = block_offset(features, block), size(features, 3)
-    for row in range(block.rows):
-        for channel in range(0, width, LANES):
-            prefetch_channels(features, at + (row + _AHEAD) * stride(features, 1) + channel)
-            channels = read_channels(features, at + row * stride(features, 1) + channel, width - channel)
-            store(target, row * padded(width) + channel, channels)
+    specialize_loops()
+    width, step = size(features, 3), stride(features, 1)
+    for channel in range(0, width, LANES):
+        at = block_offset(features, block) + channel
+        for row in range(block.rows):
+            prefetch_channels(features, at + (row + _AHEAD) * step)
+            store(target, row * padded(width) + channel, read_channels(features, at + row * step, width - channel))
 
 
 @jit
 def store_rows(features: Tensor, block: Block, source: Pointer) -> None:
-    at, width = block_offset(features, block), size(features, 3)
-    for row in range(block.rows):
-        for channel in range(0, width, LANES):
-            prefetch_channels(features, at + (row + _AHEAD) * stride(features, 1) + channel)
-            channels = load(source, row * padded(width) + channel)
-            write_channels(features, at + row * stride(features, 1) + channel, width - channel, channels)
+    specialize_loops()
+    width, step = size(features, 3), stride(features, 1)
+    for channel in range(0, width, LANES):
+        at = block_offset(features, block) + channel
+        for row in range(block.rows):
+            prefetch_channels(features, at + (row + _AHEAD) * step)
+            write_channels(features, at + row * step, width - channel, load(source, row * padded(width) + channel))
 
 
 @jit

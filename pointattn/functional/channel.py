@@ -7,10 +7,12 @@ from torch import Tensor
 from torch.nn import functional
 
 from pointattn.backend import current_backend
+from pointattn.channel_mixing import channel_logits
 from pointattn.checks import are_plain, autocast_features, check_clouds, check_shape
 from pointattn.functional import arguments
 from pointattn.functional.arguments import batched, unbatched
-from pointattn.ops.channel import gram, matmul, mix
+from pointattn.interfaces import ChannelScores
+from pointattn.ops.channel import attend, gram, matmul, mix
 from pointattn.packing import Packing
 from pointattn.reference import channel as reference
 from pointattn.reference.clouds import by_cloud, join
@@ -46,7 +48,7 @@ def channel_attention(
     Returns:
         Like v.
     """
-    arguments.check_heads("q", q, packing)
+    clouds = arguments.check_heads("q", q, packing)
     check_shape("k", k, q.shape)
     check_shape("v", v, q.shape)
     q, k, v = (batched(x, packing) for x in autocast_features(q=q, k=k, v=v))
@@ -56,14 +58,13 @@ def channel_attention(
     if backend == "reference":
         formula = functools.partial(reference.channel_attention, scale=scale, unit_norm=unit_norm, dropout=dropout)
         return unbatched(join(by_cloud(formula, (q, bounds), (k, bounds), (v, bounds)), bounds), packing)
-    moments = gram(q, k, 2 if unit_norm else 0, bounds, backend)
-    if unit_norm:  # one point's channels are just signs, and their gradient would be all rounding
-        if bounds is not None:
-            moments = torch.where((bounds.diff() > 1).view(-1, 1, 1, 1), moments, moments.detach())
-        elif q.shape[1] == 1:
-            moments = moments.detach() + 0 * moments
-    affinity, squares = moments.split((dim, 2), dim=2) if unit_norm else (moments, None)
-    return unbatched(mix(v, _mixing(affinity, squares, scale, dropout).mT, None, bounds, backend), packing)
+    head_scale, factors = None, None
+    if isinstance(scale, Tensor):
+        head_scale, scale = scale.flatten().expand(heads), 1.0
+    if dropout:
+        factors = functional.dropout(q.new_ones((clouds, heads, dim, dim), dtype=sum_dtype(q)), dropout)
+    scores = ChannelScores(q, k, head_scale, factors, bounds, scale, bool(unit_norm))
+    return unbatched(attend(v, backend, *scores)[0], packing)
 
 
 def projected_channel_attention(
@@ -112,7 +113,8 @@ def projected_channel_attention(
     correlations, to_qk = (y.unflatten(1, (2, heads, -1)) for y in (matmul(to_qk, moments), to_qk))
     affinity = matmul(correlations[:, 0], to_qk[:, 1].mT)
     squares = (correlations * to_qk).sum(-1).transpose(1, 2) if unit_norm else None
-    mixing = _mixing(affinity, squares, _read_scale(scale, x, heads, channels // heads), dropout)
+    logits = channel_logits(affinity, squares) * _read_scale(scale, x, heads, channels // heads)
+    mixing = functional.dropout(logits.softmax(dim=-1), dropout)
     to_mixed = matmul(mixing, to_v.unflatten(1, (heads, -1))).flatten(1, 2)
     to_output = matmul(to_mixed.mT, projection.weight.to(dtype).mT.expand(clouds, -1, -1))
     matrix, shift = to_output.split((channels, 1), dim=1)
@@ -137,15 +139,6 @@ def _centred(x: Tensor, packing: Packing | None) -> tuple[Tensor, Tensor]:
     rows = (bounds[:-1] + samples * lengths // _CENTRE_SAMPLES).clamp(max=x.shape[1] - 1)
     centre = torch.where(lengths > 0, x.detach()[0, rows].mean(1), 0)
     return x - centre[packing.batch_on(x.device)], centre
-
-
-def _mixing(affinity: Tensor, squares: Tensor | None, scale: float | Tensor, dropout: float) -> Tensor:
-    """(clouds, heads, target, source) weights from q^T k and the squared lengths of q's and k's channels."""
-    if squares is not None:
-        inverse_q, inverse_k = squares.clamp(min=reference.NORM_FLOOR**2).sqrt().reciprocal().unbind(2)
-        affinity, scale = affinity * inverse_k.unsqueeze(2), scale * inverse_q.unsqueeze(3)
-    mixing = (affinity * scale).softmax(dim=-1)
-    return functional.dropout(mixing, dropout) if dropout else mixing
 
 
 def _read_scale(scale: float | Tensor | None, features: Tensor, heads: int, dim: int) -> float | Tensor:

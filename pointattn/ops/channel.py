@@ -1,4 +1,4 @@
-"""The two products of channel-wise attention. Each is the other's backward pass.
+"""Channel-wise attention, and its two products on their own. Each product is the other's backward pass.
 
 Features are (batch, points, heads, dim), with a batch of 1 when `bounds` marks the clouds. The matrices, one for
 each cloud and head, are in `sum_dtype`.
@@ -9,9 +9,55 @@ from typing import Any
 from torch import Tensor
 
 from pointattn.backend import implementation
-from pointattn.interfaces import Mix
+from pointattn.interfaces import ChannelScores, Mix
 from pointattn.ops.operator import Operator
+from pointattn.ops.scored import schema_of
 from pointattn.scores import count_clouds, sum_dtype
+
+
+def channel_attention(v: Tensor, backend: str, *terms: Any) -> tuple[Tensor, Tensor]:
+    """The output, and the moments that the backward pass needs. The terms are the fields of `ChannelScores`."""
+    out, moments = _empty_attention(v, backend, *terms)
+    implementation(backend, v).channel_attention.attend(ChannelScores(*terms), v, moments, out)
+    return out, moments
+
+
+def _empty_attention(v: Tensor, backend: str, *terms: Any) -> tuple[Tensor, Tensor]:
+    scores = ChannelScores(*terms)
+    return v.new_empty(v.shape), _empty_moments(v, None, 2 * scores.unit_norm, scores.bounds)
+
+
+def channel_attention_backward(grad_out: Tensor, moments: Tensor, v: Tensor, backend: str, *terms: Any) -> list[Tensor]:
+    """The gradients of v, q and k and, for each cloud, that of a learned scale."""
+    grad_v, grad_q, grad_k, *grad_scale = gradients = _empty_gradients(grad_out, moments, v, backend, *terms)
+    implementation(backend, v).channel_attention.attend_backward(
+        ChannelScores(*terms), v, moments, grad_out, grad_q, grad_k, grad_v, grad_scale[0] if grad_scale else None
+    )
+    return gradients
+
+
+def _empty_gradients(grad_out: Tensor, moments: Tensor, v: Tensor, backend: str, *terms: Any) -> list[Tensor]:
+    of_scale = [] if ChannelScores(*terms).head_scale is None else [moments.new_empty(moments.shape[:2])]
+    return [v.new_empty(v.shape), v.new_empty(v.shape), v.new_empty(v.shape), *of_scale]
+
+
+def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    v, ctx.backend, *terms = inputs
+    scores, (_, moments) = ChannelScores(*terms), output
+    ctx.scale, ctx.unit_norm = scores.scale, scores.unit_norm
+    ctx.save_for_backward(moments, v, scores.q, scores.k, scores.head_scale, scores.dropout, scores.bounds)
+    ctx.mark_non_differentiable(moments)
+    ctx.set_materialize_grads(False)
+
+
+def _attention_backward(ctx: Any, grad_out: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
+    moments, v, *tensors = ctx.saved_tensors
+    grad_out = v.new_zeros(v.shape) if grad_out is None else grad_out
+    grad_v, grad_q, grad_k, *grad_scale = attend_backward(
+        grad_out, moments, v, ctx.backend, *tensors, ctx.scale, ctx.unit_norm
+    )
+    gradients = {"q": grad_q, "k": grad_k, "head_scale": grad_scale[0].sum(0) if grad_scale else None}
+    return grad_v, None, *map(gradients.get, ChannelScores._fields)
 
 
 def channel_gram(a: Tensor, b: Tensor | None, power: int, bounds: Tensor | None, backend: str) -> Tensor:
@@ -89,6 +135,13 @@ def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | No
     return matmul(grad, b.mT) if needed[0] else None, matmul(a.mT, grad) if needed[1] else None
 
 
+_INPUTS = f"Tensor v, str backend, {schema_of(ChannelScores)}"
+attend = Operator(
+    channel_attention, _empty_attention, _save_attention, _attention_backward, schema=f"({_INPUTS}) -> (Tensor, Tensor)"
+)
+attend_backward = Operator(
+    channel_attention_backward, _empty_gradients, schema=f"(Tensor grad_out, Tensor moments, {_INPUTS}) -> Tensor[]"
+)
 matmul = Operator(
     wide_matmul,
     lambda a, b: a.new_empty((*a.shape[:-1], b.shape[-1])),

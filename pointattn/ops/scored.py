@@ -9,7 +9,7 @@ from pointattn.backend import implementation
 from pointattn.interfaces import Backend
 from pointattn.scores import SCORE_TENSORS, Scores
 
-_SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", float: "float"}
+_SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", float: "float", bool: "bool"}
 
 
 def schema_of(record: Any) -> str:

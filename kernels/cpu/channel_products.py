@@ -1,0 +1,137 @@
+"""The inner loops of channel-wise attention: sums over the points, and each point's channels times a matrix.
+
+They do little work for each byte, so an item takes all heads of its rows, and uses float32 rows where they lie.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from pointattn.kernels.cpu.compiler import inline, jit
+from pointattn.kernels.cpu.grid import Block, Item, at_head, begin_turn, end_turn, part_of
+from pointattn.kernels.cpu.launch import Worker
+from pointattn.kernels.cpu.pointers import Pointer
+from pointattn.kernels.cpu.product import product
+from pointattn.kernels.cpu.records import FLOAT32, dtype_of, is_given, size, stride
+from pointattn.kernels.cpu.tiles import (
+    add_up_rows,
+    column_of,
+    fill,
+    floats,
+    load_rows,
+    prefetch_rows,
+    row_width,
+    store_rows,
+)
+from pointattn.kernels.cpu.vectors import LANES, fma, full, load, store
+
+STEP = 64  # rows
+
+
+class Buffers(NamedTuple):
+    """Scratch for STEP rows each, for features that cannot be used where they lie."""
+
+    first: Pointer
+    second: Pointer
+
+
+def count_cycles(x: Tensor, products: int) -> int:
+    return x.numel() * (x.shape[3] + LANES) * products // 32
+
+
+@inline
+def take_buffers(worker: Worker, x: Tensor) -> Buffers:
+    return Buffers(floats(worker, STEP * row_width(x)), floats(worker, STEP * row_width(x)))
+
+
+@inline
+def matrix_size(x: Tensor) -> int:
+    """Of a head's matrix in scratch. Its last two rows are for sums over the points, or for shifts."""
+    return (row_width(x) + 2) * row_width(x)
+
+
+@inline
+def of_cloud(cloud: int, rows: int, head: int) -> Block:
+    """A head's matrix, in a tensor that is laid out like features: (clouds, rows, heads, dim)."""
+    return Block(cloud, 0, rows, head, True, True)
+
+
+@inline
+def _is_usable(features: Tensor) -> bool:
+    return dtype_of(features) == FLOAT32 and size(features, 3) % LANES == 0
+
+
+@inline
+def _rows_of(features: Tensor, block: Block, buffer: Pointer) -> tuple[Pointer, int]:
+    """A block's rows in float32, and their stride."""
+    if _is_usable(features):
+        prefetch_rows(features, block)
+        return column_of(features, block), stride(features, 1)
+    load_rows(buffer, features, block)
+    return buffer, row_width(features)
+
+
+@jit
+def add_moments(
+    moments: Tensor,
+    a: Tensor,
+    b: Tensor | None,
+    power: int,
+    item: Item,
+    turns: Pointer,
+    sums: Pointer,
+    buffers: Buffers,
+) -> None:
+    """Adds an item's share of `a^T b`, and with a power the sums of those powers. `sums` holds every head's matrix."""
+    heads, dim, width, each = size(a, 2), size(a, 3), row_width(a), matrix_size(a)
+    fill(sums, each, heads, (dim + 2) * width, 0.0)
+    for start in range(0, item.queries.rows, STEP):
+        for head in range(heads):
+            block, own = at_head(part_of(item.queries, start, STEP), head), sums + head * each
+            left, left_stride = _rows_of(a, block, buffers.first)
+            right, right_stride = _rows_of(b, block, buffers.second) if is_given(b) else (left, left_stride)
+            product(own, width, left, 1, left_stride, right, right_stride, dim, width, block.rows, True)
+            if power > 0:
+                _add_powers(own + dim * width, left, left_stride, block.rows, width, power)
+                _add_powers(own + (dim + 1) * width, right, right_stride, block.rows, width, power)
+    begin_turn(turns, item)
+    for head in range(heads):
+        add_up_rows(
+            moments, of_cloud(item.cloud, size(moments, 1), head), sums + head * each, item.queries.is_first, False
+        )
+    end_turn(turns, item)
+
+
+@jit
+def _add_powers(sums: Pointer, rows: Pointer, row_stride: int, count: int, width: int, power: int) -> None:
+    for channel in range(0, width, LANES):
+        total = full(0, np.float32)
+        for row in range(count):
+            x = load(rows, row * row_stride + channel)
+            total += x * x if power == 2 else x
+        store(sums, channel, load(sums, channel) + total)
+
+
+@jit
+def mix_rows(
+    out: Tensor, x: Tensor, matrix: Pointer, is_shifted: bool, shifted: Tensor | None, block: Block, buffers: Buffers
+) -> None:
+    """Writes up to STEP rows of `x @ matrix`, plus the row after the matrix times `shifted`, or times 1 without it."""
+    width = row_width(x)
+    rows, row_stride = _rows_of(x, block, buffers.first)
+    result, result_stride = _rows_of(out, block, buffers.second) if _is_usable(out) else (buffers.second, width)
+    product(result, result_stride, rows, row_stride, 1, matrix, width, block.rows, width, size(x, 3), False)
+    if is_shifted:
+        if is_given(shifted):
+            rows, row_stride = _rows_of(shifted, block, buffers.first)
+        else:
+            rows, row_stride = buffers.first, 0
+            fill(rows, 0, 1, width, 1.0)
+        for channel in range(0, width, LANES):
+            shift = load(matrix, width * width + channel)
+            for row in range(block.rows):
+                at = row * result_stride + channel
+                store(result, at, fma(load(rows, row * row_stride + channel), shift, load(result, at)))
+    if not _is_usable(out):
+        store_rows(out, block, result)
