@@ -7,12 +7,12 @@ from torch import Tensor
 
 from pointattn.interfaces import Mix
 from pointattn.kernels.cpu.channel_products import (
-    STEP,
     add_moments,
     count_cycles,
     matrix_size,
     mix_rows,
     of_cloud,
+    step_rows,
     take_buffers,
 )
 from pointattn.kernels.cpu.features import adjacent
@@ -77,8 +77,8 @@ def _mix(call: Mixing) -> None:
                 rows_to_lanes(matrix, width, spare, width, dim)
             if is_given(job.shift):
                 load_rows(matrix + width * width, job.shift, of_cloud(item.cloud, 1, head))
-        for start in range(0, item.queries.rows, STEP):
+        for start in range(0, item.queries.rows, step_rows(job.x)):
             for head in range(heads):
-                block = at_head(part_of(item.queries, start, STEP), head)
+                block = at_head(part_of(item.queries, start, step_rows(job.x)), head)
                 mix_rows(job.out, job.x, matrices + head * each, is_given(job.shift), job.shifted, block, buffers)
         item, loaded_cloud = next_item(worker, call.grid, item), item.cloud

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from pointattn.interfaces import ChannelScores
 from pointattn.kernels.cpu.channel_products import (
-    STEP,
     add_moments,
     count_cycles,
     matrix_size,
     mix_rows,
     of_cloud,
+    step_rows,
     take_buffers,
 )
 from pointattn.kernels.cpu.clouds import cloud_span
@@ -109,9 +109,9 @@ def _forward(call: Forward) -> None:
             for head in range(heads if item.cloud != loaded_cloud else 0):
                 _softmax(matrices + head * each, spare, scores, call.moments, item.cloud, head)
                 _drop(matrices + head * each, spare, scores, item.cloud, head)
-            for start in range(0, item.queries.rows, STEP):
+            for start in range(0, item.queries.rows, step_rows(call.v)):
                 for head in range(heads):
-                    block = at_head(part_of(item.queries, start, STEP), head)
+                    block = at_head(part_of(item.queries, start, step_rows(call.v)), head)
                     mix_rows(call.out, call.v, matrices + head * each, False, scores.q, block, buffers)
             loaded_cloud = item.cloud
         item = next_item(worker, call.grid, item)
@@ -132,9 +132,12 @@ def _backward(call: Backward) -> None:
             for head in range(heads if item.cloud != loaded_cloud else 0):
                 own = matrices + 3 * head * each
                 _differentiate(own, own + each, own + 2 * each, spare, call, item.cloud, head, item.queries.is_first)
-            for start in range(0, item.queries.rows, STEP):
+            for start in range(0, item.queries.rows, step_rows(call.v)):
                 for head in range(heads):
-                    block, own = at_head(part_of(item.queries, start, STEP), head), matrices + 3 * head * each
+                    block, own = (
+                        at_head(part_of(item.queries, start, step_rows(call.v)), head),
+                        matrices + 3 * head * each,
+                    )
                     mix_rows(call.grad_q, scores.k, own, scores.unit_norm, scores.q, block, buffers)
                     mix_rows(call.grad_k, scores.q, own + each, scores.unit_norm, scores.k, block, buffers)
                     mix_rows(call.grad_v, call.grad_out, own + 2 * each, False, scores.q, block, buffers)

@@ -26,11 +26,9 @@ from pointattn.kernels.cpu.tiles import (
 )
 from pointattn.kernels.cpu.vectors import LANES, fma, full, load, store
 
-STEP = 64  # rows
-
 
 class Buffers(NamedTuple):
-    """Scratch for STEP rows each, for features that cannot be used where they lie."""
+    """Scratch for one step's rows each, for features that cannot be used where they lie."""
 
     first: Pointer
     second: Pointer
@@ -41,8 +39,14 @@ def count_cycles(x: Tensor, products: int) -> int:
 
 
 @inline
+def step_rows(x: Tensor) -> int:
+    """Narrow heads take few rows at a time, so that fetching the next rows overlaps the product of these."""
+    return 16 if size(x, 3) <= 32 else 32 if size(x, 3) <= 64 else 64
+
+
+@inline
 def take_buffers(worker: Worker, x: Tensor) -> Buffers:
-    return Buffers(floats(worker, STEP * row_width(x)), floats(worker, STEP * row_width(x)))
+    return Buffers(floats(worker, step_rows(x) * row_width(x)), floats(worker, step_rows(x) * row_width(x)))
 
 
 @inline
@@ -66,7 +70,7 @@ def _is_usable(features: Tensor) -> bool:
 def _rows_of(features: Tensor, block: Block, buffer: Pointer) -> tuple[Pointer, int]:
     """A block's rows in float32, and their stride."""
     if _is_usable(features):
-        prefetch_rows(features, block)
+        prefetch_rows(features, block, 2 * block.rows)
         return column_of(features, block), stride(features, 1)
     load_rows(buffer, features, block)
     return buffer, row_width(features)
@@ -86,9 +90,9 @@ def add_moments(
     """Adds an item's share of `a^T b`, and with a power the sums of those powers. `sums` holds every head's matrix."""
     heads, dim, width, each = size(a, 2), size(a, 3), row_width(a), matrix_size(a)
     fill(sums, each, heads, (dim + 2) * width, 0.0)
-    for start in range(0, item.queries.rows, STEP):
+    for start in range(0, item.queries.rows, step_rows(a)):
         for head in range(heads):
-            block, own = at_head(part_of(item.queries, start, STEP), head), sums + head * each
+            block, own = at_head(part_of(item.queries, start, step_rows(a)), head), sums + head * each
             left, left_stride = _rows_of(a, block, buffers.first)
             right, right_stride = _rows_of(b, block, buffers.second) if is_given(b) else (left, left_stride)
             product(own, width, left, 1, left_stride, right, right_stride, dim, width, block.rows, True)
@@ -117,7 +121,7 @@ def _add_powers(sums: Pointer, rows: Pointer, row_stride: int, count: int, width
 def mix_rows(
     out: Tensor, x: Tensor, matrix: Pointer, is_shifted: bool, shifted: Tensor | None, block: Block, buffers: Buffers
 ) -> None:
-    """Writes up to STEP rows of `x @ matrix`, plus the row after the matrix times `shifted`, or times 1 without it."""
+    """Writes one step's rows of `x @ matrix`, plus the row after the matrix times `shifted`, or times 1 without it."""
     width = row_width(x)
     rows, row_stride = _rows_of(x, block, buffers.first)
     result, result_stride = _rows_of(out, block, buffers.second) if _is_usable(out) else (buffers.second, width)

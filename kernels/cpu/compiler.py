@@ -185,19 +185,13 @@ def _lowering(emit: Callable[..., Any]) -> Callable[..., Any]:
     def lower(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         # The source is vectorised already. Unrolling and inlining it further would triple the time to compile it.
         attributes = builder.function.attributes
-        if attributes.isdisjoint(("alwaysinline", "noinline")):
+        if "alwaysinline" not in attributes:
             attributes.add("optsize")
             attributes.add("noinline")
         result = emit(Emitter(context, builder), *map(Operand, signature.args, values))
         return context.get_dummy_value() if result is None else result
 
     return lower
-
-
-@primitive(types.void)
-def specialize_loops(emit: Emitter) -> None:
-    """Lets LLVM unroll this function's loops, and copy them for each outcome of a test that they do not change."""
-    emit.builder.function.attributes.discard("optsize")
 
 
 def compile_entry(function: Any, argument: Any) -> Any:

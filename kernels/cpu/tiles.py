@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pointattn.kernels.cpu.compiler import inline, jit, specialize_loops
+from pointattn.kernels.cpu.compiler import inline, jit
 from pointattn.kernels.cpu.features import prefetch_channels, read_channels, write_channels
 from pointattn.kernels.cpu.grid import Block
 from pointattn.kernels.cpu.launch import Worker, take
@@ -16,8 +16,8 @@ from pointattn.kernels.cpu.pointers import Pointer
 from pointattn.kernels.cpu.records import elements, size, stride
 from pointattn.kernels.cpu.vectors import LANES, fma, load, load_first, padded, store, store_first, transpose_square
 
-# Rows. The processor does not foresee that one head's rows will be read, since they lie far apart.
-_AHEAD = 64
+_CACHED_ELEMENTS = 2**19  # a tensor up to this size is taken to be in a cache
+_AHEAD = 64  # rows
 
 
 def partial_sums(result: Tensor, is_needed: bool) -> Tensor | None:
@@ -51,33 +51,43 @@ def fill(target: Pointer, target_stride: int, rows: int, columns: int, value: fl
 
 
 @jit
-def prefetch_rows(features: Tensor, block: Block) -> None:
-    """Asks for the rows that follow a block."""
-    for channel in range(0, size(features, 3), LANES):
-        for row in range(_AHEAD, _AHEAD + block.rows):
-            prefetch_channels(features, block_offset(features, block) + row * stride(features, 1) + channel)
+def prefetch_rows(features: Tensor, block: Block, ahead: int) -> None:
+    """Asks for the rows that lie `ahead` of a block's. A processor does not foresee them if it reads one head."""
+    if size(features, 0) * size(features, 1) * size(features, 2) * size(features, 3) > _CACHED_ELEMENTS:
+        at, step = block_offset(features, block), stride(features, 1)
+        for row in range(ahead, ahead + block.rows):
+            for channel in range(0, size(features, 3), LANES):
+                prefetch_channels(features, at + row * step + channel)
 
 
 @jit
 def load_rows(target: Pointer, features: Tensor, block: Block) -> None:
-    specialize_loops()
-    width, step = size(features, 3), stride(features, 1)
-    for channel in range(0, width, LANES):
-        at = block_offset(features, block) + channel
-        for row in range(block.rows):
-            prefetch_channels(features, at + (row + _AHEAD) * step)
-            store(target, row * padded(width) + channel, read_channels(features, at + row * step, width - channel))
+    at, step, width = block_offset(features, block), stride(features, 1), size(features, 3)
+    for _ in range(block.rows):
+        channel = 0
+        while channel + LANES <= width:
+            prefetch_channels(features, at + _AHEAD * step + channel)
+            store(target, channel, read_channels(features, at + channel, LANES))
+            channel += LANES
+        if channel < width:
+            prefetch_channels(features, at + _AHEAD * step + width - 1)
+            store(target, channel, read_channels(features, at + channel, width % LANES))
+        at, target = at + step, target + padded(width)
 
 
 @jit
 def store_rows(features: Tensor, block: Block, source: Pointer) -> None:
-    specialize_loops()
-    width, step = size(features, 3), stride(features, 1)
-    for channel in range(0, width, LANES):
-        at = block_offset(features, block) + channel
-        for row in range(block.rows):
-            prefetch_channels(features, at + (row + _AHEAD) * step)
-            write_channels(features, at + row * step, width - channel, load(source, row * padded(width) + channel))
+    at, step, width = block_offset(features, block), stride(features, 1), size(features, 3)
+    for _ in range(block.rows):
+        channel = 0
+        while channel + LANES <= width:
+            prefetch_channels(features, at + _AHEAD * step + channel)
+            write_channels(features, at + channel, LANES, load(source, channel))
+            channel += LANES
+        if channel < width:
+            prefetch_channels(features, at + _AHEAD * step + width - 1)
+            write_channels(features, at + channel, width % LANES, load(source, channel))
+        at, source = at + step, source + padded(width)
 
 
 @jit

@@ -97,18 +97,18 @@ def test_results_repeat_bit_for_bit(backend, operator):
 
 
 @every_operator
-def test_no_tensor_grows_with_queries_times_points(operator, monkeypatch):
+@pytest.mark.parametrize("backend", ["torch", "numba"], indirect=True)
+def test_no_tensor_grows_with_queries_times_points(backend, operator, monkeypatch):
     monkeypatch.setattr("pointattn.ops.operator._is_intercepted", lambda _: False)  # to see inside the ops
     sizes = []
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             result = op(*args, **kwargs or {})
-            sizes.extend(x.numel() for x in tree_leaves(result) if isinstance(x, torch.Tensor))
+            sizes.extend(x.nbytes // 4 for x in tree_leaves(result) if isinstance(x, torch.Tensor))
             return result
 
     problem = OPERATORS[operator](Sizes(points=4096, queries=2048, clouds=1, heads=1)).to(torch.float32)
     with Watch():
         problem.run()
-    assert len(sizes) > 20
-    assert max(sizes) <= 4096 * 2048 // 16
+    assert 4096 * 16 <= max(sizes) <= 4096 * 2048 // 16
