@@ -38,7 +38,7 @@ class Scores(NamedTuple):
         For u and t it gives the sums of the scores' gradient over the pairs where u > t. The gradients of u, t and
         the weight all follow from those.
         """
-        return Scores(**{name: term.new_empty(term.shape) for name, term in self.row_terms().items()})  # type: ignore[arg-type]
+        return Scores(**{name: empty_like(term) for name, term in self.row_terms().items()})  # type: ignore[arg-type]
 
 
 SCORE_TENSORS = tuple(name for name, kind in Scores.__annotations__.items() if kind is not float)
@@ -99,6 +99,11 @@ def empty_residual(result: Tensor) -> Tensor:
     """
     batch, rows, heads, width = result.shape
     return result.new_empty((batch, rows if result.dtype.itemsize == 2 else 0, heads, width))
+
+
+def empty_like(tensor: Tensor) -> Tensor:
+    """Contiguous, whatever the tensor's strides."""
+    return torch.empty_like(tensor, memory_format=torch.contiguous_format)
 
 
 def empty_output(rows_like: Tensor, width_like: Tensor) -> Tensor:

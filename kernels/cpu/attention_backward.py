@@ -27,7 +27,7 @@ from pointattn.kernels.cpu.grid import (
 from pointattn.kernels.cpu.launch import Kernel, join
 from pointattn.kernels.cpu.pointers import Pointer
 from pointattn.kernels.cpu.product import product
-from pointattn.kernels.cpu.records import is_given, size
+from pointattn.kernels.cpu.records import is_given, missing, size
 from pointattn.kernels.cpu.score_tile import (
     TILE,
     Keys,
@@ -43,7 +43,6 @@ from pointattn.kernels.cpu.score_tile import (
     with_adjacent_channels,
 )
 from pointattn.kernels.cpu.tiles import (
-    add_row_dots,
     add_up_rows,
     add_vectors,
     fill,
@@ -51,6 +50,7 @@ from pointattn.kernels.cpu.tiles import (
     load_lanes,
     load_rows,
     partial_sums,
+    row_dots,
     row_width,
     rows_to_lanes,
     scale_all,
@@ -59,7 +59,7 @@ from pointattn.kernels.cpu.tiles import (
     sum_each_vector,
     transpose,
 )
-from pointattn.kernels.cpu.vectors import LANES, fma, full, load, minimum, padded, store, where
+from pointattn.kernels.cpu.vectors import LANES, fma, full, load, minimum, store, where
 from pointattn.scores import LOG2E, Attended, Scores
 
 _ROWS = 256  # of a block, on either side
@@ -105,9 +105,12 @@ def attend_backward(
     grad_out: Tensor, grad_lse: Tensor | None, grad_v: Tensor, grads: Scores,
 ) -> None:  # fmt: skip
     q, k = scores.q, scores.k
-    grid = Grid(q.shape[2], q, scores.query_bounds, _ROWS, k, scores.key_bounds, _ROWS)
-    partial_q = partial_sums(grads.q, k.shape[1] > _ROWS)
-    partial_k, partial_v = partial_sums(grads.k, q.shape[1] > _ROWS), partial_sums(grad_v, q.shape[1] > _ROWS)
+    batch, rows, heads, _ = q.shape
+    # A small batch gets smaller blocks, so that several threads have work. The threads themselves must not decide this.
+    most = _ROWS if batch * rows * heads * k.shape[1] > 2 * _ROWS**2 else _ROWS // 2
+    grid = Grid(heads, q, scores.query_bounds, most, k, scores.key_bounds, most)
+    partial_q = partial_sums(grads.q, k.shape[1] > most)
+    partial_k, partial_v = partial_sums(grads.k, rows > most), partial_sums(grad_v, rows > most)
     inputs = with_adjacent_channels(scores), adjacent(v), exp_scores, attended, adjacent(grad_out), grad_lse
     call = Backward(grid, *inputs, grad_v, grads, partial_q, partial_k, partial_v)
     _backward(call, count_cycles(scores, v, products=5), grads.q, grads.k, grad_v, partial_q, partial_k, partial_v)
@@ -191,11 +194,7 @@ def _load_upstream(call: Backward, upstream: Upstream, spacing: int, block: Bloc
     rows_to_lanes(upstream.channels, spacing, upstream.rows, row_width(call.v), block.rows)
     load_lanes(upstream.lse, call.attended.lse, block, np.inf)  # which gives the spare lanes no weight
     load_lanes(upstream.lse_residual, call.attended.lse_residual, block, 0.0)
-    fill(dots, 0, 1, padded(block.rows) * LANES, 0.0)
-    add_row_dots(dots, upstream.rows, call.attended.out, block)
-    if size(call.attended.out_residual, 1) > 0:
-        add_row_dots(dots, upstream.rows, call.attended.out_residual, block)
-    sum_each_vector(dots, block.rows)
+    row_dots(dots, upstream.rows, call.attended.out, call.attended.out_residual, block)
     if is_given(call.grad_lse):
         load_lanes(upstream.delta, call.grad_lse, block, 0.0)
     else:
@@ -275,9 +274,7 @@ def _finish_side(
     width = row_width(features)
     scale_all(sums, block.rows * width, scale)
     if is_given(gain):
-        fill(dots, 0, 1, block.rows * LANES, 0.0)
-        add_row_dots(dots, sums, features, block)
-        sum_each_vector(dots, block.rows)
+        row_dots(dots, sums, features, missing(), block)
         store_column(grad_gain, at_head(block, 0), dots, block.head > 0)
         apply_gain(sums, width, gain, block)
     store_rows(grad, block, sums)

@@ -49,6 +49,7 @@ from pointattn.kernels.cpu.tiles import (
     row_width,
     scale_rows,
     store_column,
+    store_result,
     store_rows,
     transpose,
 )
@@ -88,7 +89,7 @@ def attend(scores: Scores, v: Tensor, exp_scores: bool, attended: Attended) -> N
     grid = Grid(heads, q, scores.query_bounds, query_rows, k, scores.key_bounds, key_rows)
     partial = partial_sums(attended.out, is_split)
     call = Forward(grid, with_adjacent_channels(scores), adjacent(v), exp_scores, attended, partial)
-    _forward(call, count_cycles(scores, v, products=2), attended.out)
+    _forward(call, count_cycles(scores, v, products=2), attended.out, attended.out_residual)
 
 
 @Kernel
@@ -207,10 +208,4 @@ def _finish(call: Forward, block: Block, state: Softmax, out: Pointer, spare: Po
     store_column(call.attended.lse, block, lse, False)
     store_column(call.attended.lse_residual, block, residual, False)
     scale_rows(out, width, block.rows, spare, 1)
-    store_rows(call.attended.out, block, out)
-    if size(call.attended.out_residual, 1) > 0:
-        stored = state.sums
-        load_rows(stored, call.attended.out, block)
-        for at in range(0, block.rows * width, LANES):
-            store(out, at, load(out, at) - load(stored, at))
-        store_rows(call.attended.out_residual, block, out)
+    store_result(call.attended.out, call.attended.out_residual, block, out)

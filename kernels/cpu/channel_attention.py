@@ -7,7 +7,6 @@ the lanes, so that the softmax crosses no lanes. The moments are saved in that f
 from typing import NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from pointattn.interfaces import ChannelScores
@@ -76,22 +75,18 @@ def attend_backward(
     grad_q: Tensor, grad_k: Tensor, grad_v: Tensor, grad_scale: Tensor | None,
 ) -> None:  # fmt: skip
     clouds, heads, _, dim = moments.shape
-    grad_weights = torch.empty_strided(
-        (clouds, dim, heads, dim), (heads * dim * dim, dim, dim * dim, 1), dtype=torch.float32, device="cpu"
-    )
-    results = grad_weights, grad_q, grad_k, grad_v, grad_scale
-    _backward(
-        Backward(*_inputs(scores, v), moments.transpose(1, 2), adjacent(grad_out), *results),
-        count_cycles(v, 4),
-        *results,
-    )
+    grad_weights = moments.new_empty_strided((clouds, dim, heads, dim), (heads * dim * dim, dim, dim * dim, 1))
+    inputs = *_inputs(scores, v), moments.transpose(1, 2), adjacent(grad_out)
+    results = grad_weights, grad_q, grad_k, grad_v
+    _backward(Backward(*inputs, *results, grad_scale), count_cycles(v, 4), *results)
 
 
 def _inputs(scores: ChannelScores, v: Tensor) -> tuple[Grid, ChannelScores, Tensor]:
-    q, k, head_scale, dropout, *others = scores
-    dropout = None if dropout is None else adjacent(dropout.permute(0, 3, 1, 2))
-    grid = Grid(1, v, scores.bounds, block_rows(v), passes=2)
-    return grid, ChannelScores(adjacent(q), adjacent(k), head_scale, dropout, *others), adjacent(v)
+    q, k = adjacent(scores.q), adjacent(scores.k)
+    dropout = None if scores.dropout is None else adjacent(scores.dropout.permute(0, 3, 1, 2))
+    if q is not scores.q or k is not scores.k or dropout is not None:
+        scores = scores._replace(q=q, k=k, dropout=dropout)
+    return Grid(1, v, scores.bounds, block_rows(v), passes=2), scores, adjacent(v)
 
 
 @Kernel

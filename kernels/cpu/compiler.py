@@ -60,6 +60,10 @@ class Emitter(NamedTuple):
     def variable(self, value: Any) -> Any:
         return cgutils.alloca_once_value(self.builder, value)
 
+    def constant(self, name: str, value: Any) -> Any:
+        """A pointer to a value that never changes."""
+        return self.context.insert_unique_const(self.builder.module, name, value)
+
     def loop(self, count: Any) -> Any:
         """A context manager for the body of a counted loop. Its `index` runs from 0."""
         return cgutils.for_range(self.builder, count)

@@ -30,10 +30,7 @@ def read_channels(features: Tensor, offset: int, count: int) -> Vector:
     """At most `count` adjacent elements. The other lanes are 0."""
     if dtype_of(features) == FLOAT32:
         return load_first(elements(features, np.float32), offset, count)
-    bits = load_first(elements(features, np.uint16), offset, count)
-    if dtype_of(features) == BFLOAT16:
-        return bitcast(resize(bits, np.int32) << 16, np.float32)
-    return from_float16(bits)
+    return widen(features, load_first(elements(features, np.uint16), offset, count))
 
 
 @inline
@@ -46,10 +43,20 @@ def write_channels(features: Tensor, offset: int, count: int, x: Vector) -> None
     """Writes at most `count` adjacent elements, rounded to the nearest."""
     if dtype_of(features) == FLOAT32:
         store_first(elements(features, np.float32), offset, count, x)
-        return
+    else:
+        store_first(elements(features, np.uint16), offset, count, narrow(features, x))
+
+
+@inline
+def widen(features: Tensor, bits: Vector) -> Vector:
+    """From the bits of the tensor's 16-bit dtype."""
+    return bitcast(resize(bits, np.int32) << 16, np.float32) if dtype_of(features) == BFLOAT16 else from_float16(bits)
+
+
+@inline
+def narrow(features: Tensor, x: Vector) -> Vector:
+    """The bits of the nearest number in the tensor's 16-bit dtype."""
     if dtype_of(features) == BFLOAT16:
         wide = bitcast(x, np.int32)
-        bits = resize(where(x == x, wide + 0x7FFF + (wide >> 16 & 1), 0x7FC00000) >> 16, np.uint16)
-    else:
-        bits = to_float16(x)
-    store_first(elements(features, np.uint16), offset, count, bits)
+        return resize(where(x == x, wide + 0x7FFF + (wide >> 16 & 1), 0x7FC00000) >> 16, np.uint16)
+    return to_float16(x)

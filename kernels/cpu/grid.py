@@ -57,7 +57,8 @@ class Item(NamedTuple):
 
 def block_rows(points: Tensor) -> int:
     """For items that each add to sums over the whole cloud. Large clouds get long blocks, and so fewer turns."""
-    return _BLOCK_UNIT * min(max(points.shape[1] // (16 * _BLOCK_UNIT), 4), 32)
+    batch, rows, _, _ = points.shape
+    return _BLOCK_UNIT * min(max(rows // (16 * _BLOCK_UNIT), 2 if batch * rows <= 512 else 4), 32)
 
 
 @inline

@@ -27,7 +27,6 @@ from pointattn.kernels.cpu.score_tile import (
     with_adjacent_channels,
 )
 from pointattn.kernels.cpu.tiles import (
-    add_row_dots,
     add_up_rows,
     add_vectors,
     fill,
@@ -35,6 +34,7 @@ from pointattn.kernels.cpu.tiles import (
     load_lanes,
     load_rows,
     partial_sums,
+    row_dots,
     row_width,
     rows_to_lanes,
     scale_all,
@@ -67,7 +67,7 @@ def pool_backward(
     grad_pooled: Tensor, grad_mass: Tensor | None, grad_v: Tensor, grads: Scores,
 ) -> None:  # fmt: skip
     grid = grid_of(scores)
-    pooled = Pooled(adjacent(pooled.values), *pooled[1:])
+    pooled = pooled._replace(values=adjacent(pooled.values))
     inputs = with_adjacent_channels(scores), adjacent(v), hard, eps, pooled, adjacent(grad_pooled), grad_mass
     partial = partial_sums(grads.k, v.shape[1] > grid.query_rows)
     _pool_backward(
@@ -166,9 +166,7 @@ def _load_upstream(call: PoolBackward, tokens: Block, upstream: Pointer, shift: 
         store(shift, token, inverse_divisor(load(shift, token), call.hard, call.eps))
     load_rows(upstream, call.grad_pooled, tokens)
     scale_rows(upstream, row_width(call.v), tokens.rows, shift, 1)
-    fill(spare, 0, 1, tokens.rows * LANES, 0.0)
-    add_row_dots(spare, upstream, call.pooled.values, tokens)
-    sum_each_vector(spare, tokens.rows)
+    row_dots(spare, upstream, call.pooled.values, call.pooled.values_residual, tokens)
     if is_given(call.grad_mass):
         load_lanes(shift, call.grad_mass, tokens, 0.0)
     else:

@@ -47,7 +47,7 @@ from pointattn.kernels.cpu.tiles import (
     row_width,
     scale_rows,
     store_column,
-    store_rows,
+    store_result,
     sum_each_vector,
 )
 from pointattn.kernels.cpu.vectors import LANES, load, maximum, padded, store, where
@@ -156,4 +156,4 @@ def _add_share(call: Pool, item: Item, sums: Pointer, mass: Pointer) -> None:
         for token in range(0, tokens.rows, LANES):
             store(mass, token, inverse_divisor(load(mass, token), call.hard, call.eps))
         scale_rows(sums, row_width(call.v), tokens.rows, mass, 1)
-        store_rows(call.pooled.values, tokens, sums)
+        store_result(call.pooled.values, call.pooled.values_residual, tokens, sums)

@@ -5,10 +5,10 @@ Dtypes, shapes and strides are all read at run time, so each kernel is compiled 
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any
 
 import torch
+from llvmlite import ir
 from numba import types
 from numba.core.typing.templates import AttributeTemplate
 from numba.extending import infer_getattr, lower_getattr_generic, models, register_model
@@ -33,7 +33,7 @@ class RecordType(types.Type):
     """Inside a kernel, a pointer to the words of a named tuple or of a tensor."""
 
     def __init__(self, record: Any) -> None:
-        self.record = record if hasattr(record, "_fields") else Tensor
+        self.record: Any = record if hasattr(record, "_fields") else Tensor
         super().__init__(f"Record({self.record.__module__}.{self.record.__name__})")
 
 
@@ -50,27 +50,21 @@ def format_of(kind: Any) -> str:
 
 def add_words(words: list[Any], record: Any) -> None:
     """Appends the record's words. Its tensors must stay alive while a kernel reads them."""
-    for field, add in zip(record, _adders(type(record)), strict=True):
+    for field in record:
         if field is None:
             words += _MISSING
-        else:
-            add(words, field)
-
-
-@functools.cache
-def _adders(record: Any) -> list[Callable[[list[Any], Any], None]]:
-    kinds = record.__annotations__.values()
-    return [
-        add_words if hasattr(kind, "_fields") else list.append if kind in _SCALARS else _add_tensor for kind in kinds
-    ]
-
-
-def _add_tensor(words: list[Any], tensor: Tensor) -> None:
-    address, strides = tensor.data_ptr(), tensor.stride()
-    if not (address and tensor.is_cpu) and tensor.numel():
-        raise RuntimeError(f"the CPU kernels need tensors whose memory is on the CPU; got a {type(tensor).__name__}")
-    ones = _ONES[len(strides)]
-    words += (address, _CODES[tensor.dtype], *tensor.shape, *ones, *strides, *ones)
+        elif type(field) in _SCALARS:
+            words.append(field)
+        elif isinstance(field, tuple):
+            add_words(words, field)
+        elif isinstance(field, Tensor):
+            address, strides = field.data_ptr(), field.stride()
+            if not (address and field.is_cpu) and field.numel():
+                raise RuntimeError(f"the CPU kernels need tensors with memory on the CPU; got a {type(field).__name__}")
+            ones = _ONES[len(strides)]
+            words += (address, _CODES[field.dtype], *field.shape, *ones, *strides, *ones)
+        else:  # such as a number of NumPy's
+            words.append(field)
 
 
 def _field_type(record: RecordType, name: str) -> Any:
@@ -101,6 +95,13 @@ def _word(emit: Emitter, words: Any, offset: Any) -> Any:
     word = emit.builder.load(emit.builder.gep(words, [offset]))
     word.set_metadata("invariant.load", emit.builder.module.add_metadata([]))  # LLVM may then hoist it past stores
     return word
+
+
+@primitive(RecordType(Tensor))
+def missing(emit: Emitter) -> Any:
+    """What a kernel sees in place of None."""
+    words = emit.constant("missing_tensor", ir.ArrayType(I64, len(_MISSING))(None))
+    return emit.builder.bitcast(words, I64.as_pointer())
 
 
 @primitive(types.int64)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from pointattn.kernels.cpu.compiler import inline, jit
-from pointattn.kernels.cpu.features import prefetch_channels, read_channels, write_channels
+from pointattn.kernels.cpu.features import narrow, prefetch_channels, read_channels, widen, write_channels
 from pointattn.kernels.cpu.grid import Block
 from pointattn.kernels.cpu.launch import Worker, take
 from pointattn.kernels.cpu.pointers import Pointer
@@ -88,6 +88,16 @@ def store_rows(features: Tensor, block: Block, source: Pointer) -> None:
             prefetch_channels(features, at + _AHEAD * step + width - 1)
             write_channels(features, at + channel, width % LANES, load(source, channel))
         at, source = at + step, source + padded(width)
+
+
+@jit
+def store_result(result: Tensor, residual: Tensor, block: Block, source: Pointer) -> None:
+    """Also stores what rounding takes from the rows, if `residual` has room for that. It may overwrite `source`."""
+    store_rows(result, block, source)
+    if size(residual, 1) > 0:
+        for at in range(0, block.rows * row_width(result), LANES):
+            store(source, at, load(source, at) - widen(result, narrow(result, load(source, at))))
+        store_rows(residual, block, source)
 
 
 @jit
@@ -176,15 +186,26 @@ def sum_each_vector(vectors: Pointer, count: int) -> None:
 
 
 @jit
-def add_row_dots(dots: Pointer, rows: Pointer, features: Tensor, block: Block) -> None:
+def _add_row_dots(dots: Pointer, rows: Pointer, features: Tensor, block: Block) -> None:
     """Adds the products of each row in scratch and the same row of a tensor to that row's vector of `dots`."""
     at, width = block_offset(features, block), size(features, 3)
     for row in range(block.rows):
         total = load(dots, row * LANES)
         for channel in range(0, width, LANES):
+            prefetch_channels(features, at + (row + _AHEAD) * stride(features, 1) + channel)
             channels = read_channels(features, at + row * stride(features, 1) + channel, width - channel)
             total = fma(load(rows, row * padded(width) + channel), channels, total)
         store(dots, row * LANES, total)
+
+
+@jit
+def row_dots(dots: Pointer, rows: Pointer, result: Tensor, residual: Tensor | None, block: Block) -> None:
+    """Each row in scratch times that row of a tensor, plus its residual. `dots` needs a vector for each row."""
+    fill(dots, 0, 1, padded(block.rows) * LANES, 0.0)
+    _add_row_dots(dots, rows, result, block)
+    if size(residual, 1) > 0:
+        _add_row_dots(dots, rows, residual, block)
+    sum_each_vector(dots, block.rows)
 
 
 @jit

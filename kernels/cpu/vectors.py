@@ -79,12 +79,14 @@ def _compare(relation: str, emit: Emitter, a: Operand, b: Operand) -> Any:
 
 _SCALARS = types.Number, types.Boolean
 _PAIRS = [(VectorType, VectorType), *((VectorType, x) for x in _SCALARS), *((x, VectorType) for x in _SCALARS)]
-for _name, *_instructions in [
+for _name, _on_floats, _on_integers in [
     ("add", "fadd", "add"), ("sub", "fsub", "sub"), ("mul", "fmul", "mul"), ("truediv", "fdiv", ""),
     ("and", "", "and_"), ("or", "", "or_"), ("xor", "", "xor"), ("lshift", "", "shl"), ("rshift", "", "ashr"),
 ]:  # fmt: skip
     for _form in (f"__{_name}__", f"__i{_name}__"):
-        define_operator(getattr(operator, _form), _PAIRS, _common, functools.partial(_arithmetic, *_instructions))
+        define_operator(
+            getattr(operator, _form), _PAIRS, _common, functools.partial(_arithmetic, _on_floats, _on_integers)
+        )
 for _name, _relation in {"lt": "<", "le": "<=", "gt": ">", "ge": ">=", "eq": "==", "ne": "!="}.items():
     define_operator(getattr(operator, _name), _PAIRS, lambda *_: MASK, functools.partial(_compare, _relation))
 define_operator(operator.invert, [(VectorType,)], _common, lambda emit, x: emit.builder.not_(x.value))

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pointattn.ops import scored
 from pointattn.ops.operator import Operator
-from pointattn.scores import Attended, Scores
+from pointattn.scores import Attended, Scores, empty_like
 
 
 def attention(v: Tensor, exp_scores: bool, backend: str, *terms: Any) -> tuple[Tensor, ...]:
@@ -26,7 +26,7 @@ def attention_backward(
 ) -> list[Tensor]:
     """The gradient of v, then what `Scores.empty_gradients` describes."""
     attended, scores = scored.split_scores(others)
-    grad_v, grads = v.new_empty(v.shape), scores.empty_gradients()
+    grad_v, grads = empty_like(v), scores.empty_gradients()
     scored.backend_for(backend, v, scores).attention.attend_backward(
         scores, v, exp_scores, Attended(*attended), grad_out, grad_lse, grad_v, grads
     )

@@ -12,7 +12,7 @@ from pointattn.backend import implementation
 from pointattn.interfaces import ChannelScores, Mix
 from pointattn.ops.operator import Operator
 from pointattn.ops.scored import schema_of
-from pointattn.scores import count_clouds, sum_dtype
+from pointattn.scores import count_clouds, empty_like, sum_dtype
 
 
 def channel_attention(v: Tensor, backend: str, *terms: Any) -> tuple[Tensor, Tensor]:
@@ -24,7 +24,7 @@ def channel_attention(v: Tensor, backend: str, *terms: Any) -> tuple[Tensor, Ten
 
 def _empty_attention(v: Tensor, backend: str, *terms: Any) -> tuple[Tensor, Tensor]:
     scores = ChannelScores(*terms)
-    return v.new_empty(v.shape), _empty_moments(v, None, 2 * scores.unit_norm, scores.bounds)
+    return empty_like(v), _empty_moments(v, None, 2 * scores.unit_norm, scores.bounds)
 
 
 def channel_attention_backward(grad_out: Tensor, moments: Tensor, v: Tensor, backend: str, *terms: Any) -> list[Tensor]:
@@ -38,7 +38,7 @@ def channel_attention_backward(grad_out: Tensor, moments: Tensor, v: Tensor, bac
 
 def _empty_gradients(grad_out: Tensor, moments: Tensor, v: Tensor, backend: str, *terms: Any) -> list[Tensor]:
     of_scale = [] if ChannelScores(*terms).head_scale is None else [moments.new_empty(moments.shape[:2])]
-    return [v.new_empty(v.shape), v.new_empty(v.shape), v.new_empty(v.shape), *of_scale]
+    return [empty_like(v), empty_like(v), empty_like(v), *of_scale]
 
 
 def _save_attention(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -82,11 +82,11 @@ def channel_gram_backward(
     product, shifts = grad[:, :, :dim], (power * grad[:, :, dim:]).unbind(2) if power else (None, None)
     if b is None:
         shift = shifts[0] + shifts[1] if power else None  # type: ignore[operator]
-        products = [Mix(a, product + product.mT, shift, a if power == 2 else None, a.new_empty(a.shape))]
+        products = [Mix(a, product + product.mT, shift, a if power == 2 else None, empty_like(a))]
     else:
         products = [
-            Mix(b, product.mT, shifts[0], a if power == 2 else None, a.new_empty(a.shape)),
-            Mix(a, product, shifts[1], b if power == 2 else None, b.new_empty(b.shape)),
+            Mix(b, product.mT, shifts[0], a if power == 2 else None, empty_like(a)),
+            Mix(a, product, shifts[1], b if power == 2 else None, empty_like(b)),
         ]
     implementation(backend, a).channel.mix(products, bounds)
     return [job.out for job in products]
@@ -105,7 +105,7 @@ def _gram_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
 
 def channel_mix(x: Tensor, matrix: Tensor, shift: Tensor | None, bounds: Tensor | None, backend: str) -> Tensor:
     """`x @ matrix + shift`, with matrix (clouds, heads, dim, dim) and shift (clouds, heads, dim)."""
-    out = x.new_empty(x.shape)
+    out = empty_like(x)
     implementation(backend, x).channel.mix([Mix(x, matrix, shift, None, out)], bounds)
     return out
 
@@ -149,7 +149,5 @@ matmul = Operator(
     _matmul_backward,
 )
 gram = Operator(channel_gram, _empty_moments, _save_gram, _gram_backward)
-gram_backward = Operator(
-    channel_gram_backward, lambda grad, a, b, *_: [x.new_empty(x.shape) for x in (a, b) if x is not None]
-)
-mix = Operator(channel_mix, lambda x, *_: x.new_empty(x.shape), _save_mix, _mix_backward)
+gram_backward = Operator(channel_gram_backward, lambda grad, a, b, *_: [empty_like(x) for x in (a, b) if x is not None])
+mix = Operator(channel_mix, lambda x, *_: empty_like(x), _save_mix, _mix_backward)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pointattn.backend import implementation
 from pointattn.interfaces import Backend
-from pointattn.scores import SCORE_TENSORS, Scores
+from pointattn.scores import SCORE_TENSORS, Scores, empty_like
 
 _SCHEMA_TYPES = {Tensor: "Tensor", Tensor | None: "Tensor?", float: "float", bool: "bool"}
 
@@ -45,7 +45,7 @@ def load_with_scores(ctx: Any) -> tuple[Sequence[Any], Scores]:
 
 def empty_gradients(v: Tensor, scores: Scores) -> list[Tensor]:
     """The results of a backward op: the gradient of v, then that of each row term."""
-    return [x.new_empty(x.shape) for x in (v, *scores.row_terms().values())]
+    return [empty_like(x) for x in (v, *scores.row_terms().values())]
 
 
 def by_name(scores: Scores, gradients: Sequence[Tensor]) -> dict[str, Tensor]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from pointattn.ops import scored
 from pointattn.ops.operator import Operator
-from pointattn.scores import Pooled, Scores, empty_output, sum_dtype
+from pointattn.scores import Pooled, Scores, empty_like, empty_output, sum_dtype
 
 _SCORES = scored.schema_of(Scores)
 
@@ -25,7 +25,7 @@ def supertoken_pool_backward(
 ) -> list[Tensor]:
     """The gradients of v, the points, the tokens and, if they have one, their bias."""
     pooled, scores = scored.split_scores(others)
-    grad_v, grads = v.new_empty(v.shape), scores.empty_gradients()
+    grad_v, grads = empty_like(v), scores.empty_gradients()
     scored.backend_for(backend, v, scores).supertokens.pool_backward(
         scores, v, hard, eps, Pooled(*pooled), grad_pooled, grad_mass, grad_v, grads
     )

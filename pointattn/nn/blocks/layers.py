@@ -1,6 +1,7 @@
 """Per-point layers and small helpers that the blocks and networks share. Channels come last throughout."""
 
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -57,6 +58,16 @@ def normalize_rows(norm: nn.BatchNorm1d, rows: Tensor) -> Tensor:
     if is_summed_by_row and len(rows) > min(_MANY_ROWS, _MANY_ROWS_PER_CHANNEL * rows.shape[1]):
         return norm(rows.mT.contiguous().unsqueeze(0)).squeeze(0).mT.contiguous()
     return norm(rows)
+
+
+def project_coordinates(xyz: Tensor, matrix: Tensor) -> Tensor:
+    """`xyz @ matrix`, for (..., 3) and (3, channels), which neither autocast nor TF32 nor bfloat16 mode rounds."""
+    onednn: Any = torch.backends.mkldnn
+    if xyz.is_cpu and not torch.compiler.is_compiling() and onednn.matmul.fp32_precision in ("none", "ieee"):
+        with torch.autocast("cpu", enabled=False):
+            return xyz @ matrix
+    x, y, z = xyz.unsqueeze(-1).unbind(-2)
+    return (x * matrix[0]).addcmul(y, matrix[1]).addcmul(z, matrix[2])
 
 
 def take_points(x: Tensor, index: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from pointattn.nn.blocks.layers import (
     at_least_float32,
     centre_clouds,
     check_positive,
+    project_coordinates,
     take_points,
 )
 
@@ -67,8 +68,7 @@ class EdgeConvolution(nn.Module):
         projected = self.neighbor(x)
         # An offset is a small difference of large coordinates, which a narrower dtype would lose.
         source = at_least_float32(projected.to(torch.promote_types(projected.dtype, xyz.dtype)))
-        with torch.autocast(x.device.type, enabled=False):
-            position = xyz.to(source.dtype) @ self.offset.to(source.dtype)
+        position = project_coordinates(xyz.to(source.dtype), self.offset.to(source.dtype))
         source = source + position
         target = -at_centres(position) if self.centre is None else self.centre(at_centres(x)) - at_centres(source)
         if self.deeper:
