@@ -5,11 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from pointattn.kernels.cpu import threads
 from pointattn.kernels.cpu.compiler import inline
 from pointattn.kernels.cpu.features import adjacent, read_channels, write_channels
 from pointattn.kernels.cpu.launch import BAD_INDEX, Kernel, Worker, fail, join, take, tasks
 from pointattn.kernels.cpu.pointers import Pointer
-from pointattn.kernels.cpu.records import INT64, UINT8, dtype_of, elements, is_given, size, stride
+from pointattn.kernels.cpu.records import BFLOAT16, FLOAT32, INT64, UINT8, dtype_of, elements, is_given, size, stride
 from pointattn.kernels.cpu.vectors import (
     LANES,
     Vector,
@@ -19,6 +20,7 @@ from pointattn.kernels.cpu.vectors import (
     load_first,
     mask_bits,
     maximum,
+    padded,
     resize,
     store,
     store_first,
@@ -26,8 +28,6 @@ from pointattn.kernels.cpu.vectors import (
 )
 
 _TASK_QUERIES = 64
-# The backward pass gives each task this many channels of one cloud, so that no two threads add to the same sum.
-_TASK_CHANNELS = 2 * LANES
 
 
 class Call(NamedTuple):
@@ -36,6 +36,7 @@ class Call(NamedTuple):
     weight: Tensor | None  # for a sum
     winners: Tensor | None  # for a maximum that needs a gradient; contiguous
     out: Tensor  # contiguous
+    width: int = 0  # for the gradient: the channels of one task
 
 
 def neighbor_max(features: Tensor, index: Tensor, out: Tensor, winners: Tensor | None) -> None:
@@ -48,7 +49,10 @@ def neighbor_sum(features: Tensor, index: Tensor, weight: Tensor, out: Tensor) -
 
 def neighbor_spread(grad: Tensor, index: Tensor, winners: Tensor | None, weight: Tensor | None, out: Tensor) -> None:
     winners, weight = None if winners is None else winners.contiguous(), None if weight is None else weight.float()
-    _spread(Call(adjacent(grad), index, weight, winners, out), grad.numel() + out.numel() // 4)
+    # No two threads add to the same sum, so they share out channels where clouds are too few.
+    parts = -(-threads.available() // len(out))
+    width = LANES * -(-out.shape[2] // (LANES * parts))
+    _spread(Call(adjacent(grad), index, weight, winners, out, width), grad.numel() + out.numel() // 4)
 
 
 @inline
@@ -108,10 +112,15 @@ def _largest(
     features: Tensor, offsets: Pointer, slots: Pointer, present: int, channel: int, count: int
 ) -> tuple[Vector, Vector]:
     """The maxima of a group, and the first slot that holds each. A NaN wins."""
-    largest, winners, total = full(-np.inf, np.float32), full(slots[0], np.int32), full(0, np.float32)
-    for member in range(present):
-        x = read_channels(features, offsets[member] + channel, count)
-        winners, largest, total = where(x > largest, slots[member], winners), maximum(x, largest), total + x
+    # Within each branch the compiler knows the dtype and the count, and leaves their tests out of the loop.
+    if count < LANES:
+        largest, winners, total = _largest_number(features, offsets, slots, present, channel, count)
+    elif dtype_of(features) == FLOAT32:  # noqa: SIM114
+        largest, winners, total = _largest_number(features, offsets, slots, present, channel, LANES)
+    elif dtype_of(features) == BFLOAT16:
+        largest, winners, total = _largest_number(features, offsets, slots, present, channel, LANES)
+    else:
+        largest, winners, total = _largest_number(features, offsets, slots, present, channel, LANES)
     if mask_bits(total != total):  # a sum is the cheapest way to notice a NaN
         for member in range(present - 1, -1, -1):
             x = read_channels(features, offsets[member] + channel, count)
@@ -119,47 +128,72 @@ def _largest(
     return largest, winners
 
 
+@inline
+def _largest_number(
+    features: Tensor, offsets: Pointer, slots: Pointer, present: int, channel: int, count: int
+) -> tuple[Vector, Vector, Vector]:
+    """Like `_largest`, but it passes over NaN. It also returns the sums."""
+    largest, winners, total = full(-np.inf, np.float32), full(slots[0], np.int32), full(0, np.float32)
+    for member in range(present):
+        x = read_channels(features, offsets[member] + channel, count)
+        winners, largest, total = where(x > largest, slots[member], winners), maximum(x, largest), total + x
+    return largest, winners, total
+
+
 @Kernel
 def _spread(call: Call) -> None:
-    worker, grad, index = join(call), call.source, call.index
-    points, k, channels = size(call.out, 1), size(index, 2), size(grad, 2)
-    # The sums of point p are row p + 1. Row 0 takes what goes to missing neighbours.
-    sums = take(worker, (points + 1) * _TASK_CHANNELS, np.float32)
-    rows, shares = take(worker, k, np.int64), take(worker, LANES, np.float32)
-    slots = take(worker, LANES, np.int32)
-    parts = (channels + _TASK_CHANNELS - 1) // _TASK_CHANNELS
+    """Each task takes some channels of one cloud. It adds in `out` itself if that is float32, or else in scratch."""
+    worker, grad, index, out = join(call), call.source, call.index, call.out
+    points, k, channels, is_in_place = size(out, 1), size(index, 2), size(out, 2), dtype_of(out) == FLOAT32
+    scratch = take(worker, 0 if is_in_place else points * call.width, np.float32)
+    offsets, shares = take(worker, k, np.int64), take(worker, call.width, np.float32)
+    slots = take(worker, call.width, np.int32)
+    parts = (channels + call.width - 1) // call.width
     for task in tasks(worker, size(grad, 0) * parts):
-        cloud, first = task // parts, task % parts * _TASK_CHANNELS
-        width = min(_TASK_CHANNELS, channels - first)
-        for at in range(0, (points + 1) * _TASK_CHANNELS, LANES):
-            store(sums, at, 0)
-        for query in range(size(grad, 1)):
-            for slot in range(k):
-                rows[slot] = (_neighbor(worker, index, _offset(index, cloud, query), slot, points) + 1) * _TASK_CHANNELS
-            for channel in range(0, width, LANES):
-                count, own = min(LANES, width - channel), sums + channel
-                share = read_channels(grad, _offset(grad, cloud, query) + first + channel, count)
-                if is_given(call.weight):
-                    for slot in range(k):
-                        weight = _weight(call.weight, cloud, query, slot)
-                        store(own, rows[slot], fma(share, weight, load(own, rows[slot])))
-                    continue
-                winners = _read_winners(call.winners, _offset(call.winners, cloud, query) + first + channel, count)
-                if mask_bits((winners < 0) | (winners >= k)):
-                    fail(worker, BAD_INDEX)
-                    continue
-                store(shares, 0, share)
-                store(slots, 0, winners)
-                for lane in range(LANES):
-                    own[rows[slots[lane]] + lane] += shares[lane]
+        cloud, first = task // parts, task % parts * call.width
+        width, target = min(call.width, channels - first), _offset(out, cloud, 0) + first
+        sums, pitch = (elements(out, np.float32) + target, channels) if is_in_place else (scratch, padded(width))
         for point in range(points):
             for channel in range(0, width, LANES):
-                total = load(sums, (point + 1) * _TASK_CHANNELS + channel)
-                write_channels(call.out, _offset(call.out, cloud, point) + first + channel, width - channel, total)
+                store_first(sums, point * pitch + channel, width - channel, 0)
+        for query in range(size(grad, 1)):
+            for slot in range(k):
+                offsets[slot] = pitch * _neighbor(worker, index, _offset(index, cloud, query), slot, points)
+            for channel in range(0, width, LANES):
+                store(shares, channel, read_channels(grad, _offset(grad, cloud, query) + first + channel, width - channel))
+            if is_given(call.weight):
+                for slot in range(k):
+                    if offsets[slot] >= 0:
+                        _add_scaled(sums + offsets[slot], shares, width, _weight(call.weight, cloud, query, slot))
+            elif _read_winners(call.winners, _offset(call.winners, cloud, query) + first, width, k, slots):
+                for channel in range(width):
+                    offset = offsets[slots[channel]]
+                    if offset >= 0:
+                        sums[offset + channel] += shares[channel]
+            else:
+                fail(worker, BAD_INDEX)
+        for point in range(0 if is_in_place else points):
+            for channel in range(0, width, LANES):
+                total = load(sums, point * pitch + channel)
+                write_channels(out, target + point * channels + channel, width - channel, total)
 
 
 @inline
-def _read_winners(winners: Tensor, offset: int, count: int) -> Vector:
-    if dtype_of(winners) == UINT8:
-        return resize(load_first(elements(winners, np.uint8), offset, count), np.int32)
-    return load_first(elements(winners, np.int32), offset, count)
+def _add_scaled(sums: Pointer, shares: Pointer, width: int, weight: float) -> None:
+    for channel in range(0, width, LANES):
+        total = fma(load(shares, channel), weight, load_first(sums, channel, width - channel))
+        store_first(sums, channel, width - channel, total)
+
+
+@inline
+def _read_winners(winners: Tensor, offset: int, width: int, k: int, slots: Pointer) -> bool:
+    """Copies them to `slots`, and returns whether they all lie in a group."""
+    wrong = 0
+    for channel in range(0, width, LANES):
+        if dtype_of(winners) == UINT8:
+            some = resize(load_first(elements(winners, np.uint8), offset + channel, width - channel), np.int32)
+        else:
+            some = load_first(elements(winners, np.int32), offset + channel, width - channel)
+        store(slots, channel, some)
+        wrong |= mask_bits((some < 0) | (some >= k))
+    return wrong == 0

@@ -18,6 +18,7 @@ from pointattn.kernels.cpu.tree import (
     BUILD_SCRATCH,
     MOST_LEVELS,
     NO_ROW,
+    Point,
     Tree,
     as_batch,
     box_distances,
@@ -34,6 +35,7 @@ from pointattn.kernels.cpu.vectors import (
     load,
     lowest_bit,
     mask_bits,
+    maximum,
     minimum,
     smallest_lane,
     store,
@@ -42,6 +44,8 @@ from pointattn.kernels.cpu.vectors import (
 
 # In place of a squared distance to the samples so far. Both lose to any real one.
 _NOT_FINITE, _TAKEN = -1.0, -2.0
+# With no more points or samples than these, updating every point is faster than sorting them.
+_SCAN_POINTS, _SCAN_SAMPLES = 1536, 48
 
 
 class Call(NamedTuple):
@@ -99,15 +103,17 @@ def _sample(worker: Worker, call: Call, real: Any) -> None:
             fail(worker, BAD_BOUNDS)
             continue
         source, tree = elements(xyz, real) + offset_of(xyz, span), tree_at(memory, span.rows)
-        build(tree, source, xyz, 4 * span.rows // samples.rows, scratch)
+        is_scan = span.rows <= _SCAN_POINTS or samples.rows <= _SCAN_SAMPLES
+        build(tree, source, xyz, span.rows if is_scan else 4 * span.rows // samples.rows, scratch)
         farthest = Farthest(tree.spare, of_children, rows)
         _begin(tree, farthest, call.start)
         index, row = elements(call.index, np.int64) + offset_of(call.index, samples), call.start
         index[0] = span.start + row
-        for sample in range(1, samples.rows):
+        for number in range(1, samples.rows):
             point, step = source + row * stride(xyz, 1), stride(xyz, 2)
-            row = _add_sample(tree, farthest, row, point[0], point[step], point[2 * step], pending)
-            index[sample] = span.start + row
+            sample = point[0], point[step], point[2 * step]
+            row = _scan(tree, farthest, row, sample) if is_scan else _add_sample(tree, farthest, row, sample, pending)
+            index[number] = span.start + row
 
 
 @inline
@@ -124,11 +130,11 @@ def _begin(tree: Tree, farthest: Farthest, start: int) -> None:
 
 
 @jit
-def _add_sample(tree: Tree, farthest: Farthest, row: int, x: float, y: float, z: float, pending: Pointer) -> int:
+def _add_sample(tree: Tree, farthest: Farthest, row: int, sample: Point, pending: Pointer) -> int:
     """Returns the next sample. `pending` keeps a mask for each level: the children that are still to be entered."""
     node = level = 0
     while True:
-        is_near = box_distances(tree, node, x, y, z) < load(farthest.of_children, node * LANES)
+        is_near = box_distances(tree, node, sample) < load(farthest.of_children, node * LANES)
         lanes = mask_bits(is_near | (load(farthest.rows, node * LANES) == row))
         while True:
             if lanes == 0:
@@ -147,11 +153,26 @@ def _add_sample(tree: Tree, farthest: Farthest, row: int, x: float, y: float, z:
                 node, level = child, level + 1
                 break
             place = (child - tree.first_leaf) * LANES
-            distances = minimum(point_distances(tree, place, x, y, z), load(farthest.of_points, place))
-            rows = load(tree.rows, place)
-            distances = where(rows == row, _TAKEN, distances)
-            store(farthest.of_points, place, distances)
-            farthest.of_children[child - 1], farthest.rows[child - 1] = _largest(distances, rows)
+            farthest.of_children[child - 1], farthest.rows[child - 1] = _largest(*_update(tree, farthest, place, row, sample))
+
+
+@inline
+def _scan(tree: Tree, farthest: Farthest, row: int, sample: Point) -> int:
+    """Like `_add_sample`, for a tree whose points are still in the order of their rows."""
+    largest, its_rows = _update(tree, farthest, 0, row, sample)
+    for place in range(LANES, tree.count, LANES):
+        distances, rows = _update(tree, farthest, place, row, sample)
+        largest, its_rows = maximum(distances, largest), where(distances > largest, rows, its_rows)
+    return _largest(largest, its_rows)[1]
+
+
+@inline
+def _update(tree: Tree, farthest: Farthest, place: int, row: int, sample: Point) -> tuple[Vector, Vector]:
+    """Adds a sample to one leaf. Returns its points' distances and rows."""
+    distances, rows = point_distances(tree, place, sample), load(tree.rows, place)
+    distances = where(rows == row, _TAKEN, minimum(distances, load(farthest.of_points, place)))
+    store(farthest.of_points, place, distances)
+    return distances, rows
 
 
 @inline

@@ -39,6 +39,8 @@ _PLANES, _BOXES = 9, 6 * LANES
 # The lowest level has a node for every 256 points, and those above it have fewer than one for every 240.
 _NODE_POINTS = 120
 
+Point = tuple[float, float, float]
+
 
 class Tree(NamedTuple):
     """Pointers into the memory of one cloud's tree. A point's place is its position in the order of the leaves."""
@@ -50,6 +52,7 @@ class Tree(NamedTuple):
     lowest_rows: Pointer  # for each node, a vector of its children's lowest rows
     count: int  # of points
     plane: int  # the distance between planes
+    levels: int  # of nodes
     first_leaf: int  # the number of the leaf that holds places 0 to 15
 
 
@@ -71,29 +74,31 @@ def most_nodes(points: int) -> int:
 
 @inline
 def tree_at(memory: Pointer, count: int) -> Tree:
-    plane, first_leaf, reach = padded(count) + LANES, 1, LANES * LANES
-    while reach < count:
-        first_leaf, reach = LANES * first_leaf + 1, LANES * reach
-    boxes = memory + _PLANES * plane
-    rows, lowest_rows = memory + 3 * plane, boxes + _BOXES * most_nodes(count)
-    spare = memory + 4 * plane
-    return Tree(
-        memory, reinterpret(rows, np.int32), spare, boxes, reinterpret(lowest_rows, np.int32), count, plane, first_leaf
-    )
+    plane, levels, first_leaf = padded(count) + LANES, 1, 1
+    while LANES << 4 * levels < count:
+        levels, first_leaf = levels + 1, LANES * first_leaf + 1
+    rows, boxes = reinterpret(memory + 3 * plane, np.int32), memory + _PLANES * plane
+    lowest_rows = reinterpret(boxes + _BOXES * most_nodes(count), np.int32)
+    return Tree(memory, rows, memory + 4 * plane, boxes, lowest_rows, count, plane, levels, first_leaf)
 
 
 @inline
-def point_distances(tree: Tree, place: int, x: float, y: float, z: float) -> Vector:
+def point_at(tree: Tree, place: int) -> Point:
+    return tree.points[place], tree.points[tree.plane + place], tree.points[2 * tree.plane + place]
+
+
+@inline
+def point_distances(tree: Tree, place: int, centre: Point) -> Vector:
     """The squared distances to the leaf that starts at a place, rounded as the reference rounds them."""
-    points, plane = tree.points + place, tree.plane
+    points, plane, (x, y, z) = tree.points + place, tree.plane, centre
     dx, dy, dz = load(points, 0) - x, load(points, plane) - y, load(points, 2 * plane) - z
     return dx * dx + dy * dy + dz * dz
 
 
 @inline
-def box_distances(tree: Tree, node: int, x: float, y: float, z: float) -> Vector:
+def box_distances(tree: Tree, node: int, centre: Point) -> Vector:
     """The squared distances to a node's children. They are rounded alike, so no point is nearer than its box."""
-    boxes = tree.boxes + node * _BOXES
+    boxes, (x, y, z) = tree.boxes + node * _BOXES, centre
     dx = minimum(maximum(x, load(boxes, 0)), load(boxes, 3 * LANES)) - x
     dy = minimum(maximum(y, load(boxes, LANES)), load(boxes, 4 * LANES)) - y
     dz = minimum(maximum(z, load(boxes, 2 * LANES)), load(boxes, 5 * LANES)) - z
@@ -130,7 +135,8 @@ def _read_points(tree: Tree, source: Pointer, row_step: int, axis_step: int) -> 
     for axis in range(3):
         store(points, axis * plane + tree.count, np.nan)
     store(tree.rows, tree.count, NO_ROW)
-    finite, back = 0, tree.count
+    finite = others = 0
+    other_rows = reinterpret(tree.spare, np.int32)
     for row in range(tree.count):
         point = source + row * row_step
         x, y, z = point[0], point[axis_step], point[2 * axis_step]
@@ -138,9 +144,10 @@ def _read_points(tree: Tree, source: Pointer, row_step: int, axis_step: int) -> 
             points[finite], points[plane + finite], points[2 * plane + finite], tree.rows[finite] = x, y, z, row
             finite += 1
         else:
-            back -= 1
-            points[back] = points[plane + back] = points[2 * plane + back] = np.nan
-            tree.rows[back] = row
+            other_rows[others], others = row, others + 1
+    for place in range(finite, tree.count):
+        points[place] = points[plane + place] = points[2 * plane + place] = np.nan
+        tree.rows[place] = other_rows[place - finite]
     return finite
 
 

@@ -11,11 +11,15 @@ from pointattn.ops.operator import Operator
 
 def neighbor_max(features: Tensor, index: Tensor, keep_winners: bool, backend: str) -> tuple[Tensor, Tensor]:
     """The maxima, and for the backward pass which of the k slots gave each: both (batch, queries, channels)."""
-    check_index_range(index, features.shape[1])
     out, winners = _empty_maxima(features, index, keep_winners)
     if not (features.numel() and index.numel()):
+        check_index_range(index, features.shape[1])
         return out.zero_(), winners.zero_()
-    implementation(backend, features).grouping.neighbor_max(features, index, out, winners if keep_winners else None)
+    try:
+        implementation(backend, features).grouping.neighbor_max(features, index, out, winners if keep_winners else None)
+    except IndexError:  # a backend notices a wrong index for free, and only then is it worth naming
+        check_index_range(index, features.shape[1])
+        raise
     return out, winners
 
 
