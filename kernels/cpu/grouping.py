@@ -10,7 +10,7 @@ from pointattn.kernels.cpu.compiler import inline
 from pointattn.kernels.cpu.features import adjacent, read_channels, write_channels
 from pointattn.kernels.cpu.launch import BAD_INDEX, Kernel, Worker, fail, join, take, tasks
 from pointattn.kernels.cpu.pointers import Pointer
-from pointattn.kernels.cpu.records import BFLOAT16, FLOAT32, INT64, UINT8, dtype_of, elements, is_given, size, stride
+from pointattn.kernels.cpu.records import BFLOAT16, FLOAT32, INT32, INT64, dtype_of, elements, is_given, size, stride
 from pointattn.kernels.cpu.vectors import (
     LANES,
     Vector,
@@ -34,25 +34,34 @@ class Call(NamedTuple):
     source: Tensor  # the features, or the gradient of the groups
     index: Tensor
     weight: Tensor | None  # for a sum
-    winners: Tensor | None  # for a maximum that needs a gradient; contiguous
-    out: Tensor  # contiguous
+    winners: Tensor | None  # for a maximum that needs a gradient
+    out: Tensor  # contiguous, as the winners of the forward pass are
     width: int = 0  # for the gradient: the channels of one task
 
 
 def neighbor_max(features: Tensor, index: Tensor, out: Tensor, winners: Tensor | None) -> None:
-    _reduce(Call(adjacent(features), index, None, winners, out), index.numel() * (2 + out.shape[2] // 8))
+    _maximize(Call(adjacent(features), adjacent(index), None, winners, out), index.numel() * (2 + out.shape[2] // 8))
 
 
 def neighbor_sum(features: Tensor, index: Tensor, weight: Tensor, out: Tensor) -> None:
-    _reduce(Call(adjacent(features), index, weight.float(), None, out), index.numel() * (2 + out.shape[2] // 8))
+    _sum(Call(adjacent(features), adjacent(index), weight.float(), None, out), index.numel() * (4 + out.shape[2] // 8))
 
 
 def neighbor_spread(grad: Tensor, index: Tensor, winners: Tensor | None, weight: Tensor | None, out: Tensor) -> None:
-    winners, weight = None if winners is None else winners.contiguous(), None if weight is None else weight.float()
-    # No two threads add to the same sum, so they share out channels where clouds are too few.
-    parts = -(-threads.available() // len(out))
+    winners, weight = None if winners is None else adjacent(winners), None if weight is None else weight.float()
+    # No two threads add to the same sum, so they share out the channels where there are too few clouds.
+    parts = -(-threads.available() // out.shape[0])
     width = LANES * -(-out.shape[2] // (LANES * parts))
-    _spread(Call(adjacent(grad), index, weight, winners, out, width), grad.numel() + out.numel() // 4)
+    _spread(Call(adjacent(grad), adjacent(index), weight, winners, out, width), grad.numel() + out.numel() // 4)
+
+
+class Group(NamedTuple):
+    """The neighbours of one query."""
+
+    cloud: int
+    query: int
+    points: Pointer  # by slot, and -1 where one is missing
+    slots: int  # up to the last that is present
 
 
 @inline
@@ -61,139 +70,193 @@ def _offset(tensor: Tensor, cloud: int, row: int) -> int:
 
 
 @inline
-def _neighbor(worker: Worker, index: Tensor, group: int, slot: int, points: int) -> int:
-    """The point in a slot of the group that starts at an offset, or -1. An index out of range fails the launch."""
-    at = group + slot * stride(index, 2)
-    point = elements(index, np.int64)[at] if dtype_of(index) == INT64 else elements(index, np.int32)[at]
-    if -1 <= point < points:
-        return point
-    fail(worker, BAD_INDEX)
-    return -1
+def _copy_integers(worker: Worker, source: Tensor, offset: int, count: int, low: int, end: int, to: Pointer) -> bool:
+    """Copies a row of indices or winners. Unless they all lie in `range(low, end)`, it fails the launch."""
+    wrong = 0
+    for at in range(0, count, LANES):
+        if dtype_of(source) == INT64:
+            numbers = load_first(elements(source, np.int64), offset + at, count - at)
+        elif dtype_of(source) == INT32:
+            numbers = resize(load_first(elements(source, np.int32), offset + at, count - at), np.int64)
+        else:
+            numbers = resize(load_first(elements(source, np.uint8), offset + at, count - at), np.int64)
+        store(to, at, numbers)
+        wrong |= mask_bits((numbers < low) | (numbers >= end))
+    if wrong:
+        fail(worker, BAD_INDEX)
+    return wrong == 0
 
 
 @inline
-def _weight(weight: Tensor, cloud: int, query: int, slot: int) -> float:
-    return elements(weight, np.float32)[_offset(weight, cloud, query) + slot * stride(weight, 2)]
+def _read_group(worker: Worker, index: Tensor, cloud: int, query: int, end: int, points: Pointer) -> Group:
+    """A group with an index out of range comes back empty."""
+    slots = size(index, 2)
+    if not _copy_integers(worker, index, _offset(index, cloud, query), slots, -1, end, points):
+        slots = 0
+    while slots and points[slots - 1] < 0:
+        slots -= 1
+    return Group(cloud, query, points, slots)
+
+
+@inline
+def _read_member(features: Tensor, group: Group, slot: int, channel: int, count: int) -> Vector:
+    return read_channels(features, _offset(features, group.cloud, group.points[slot]) + channel, count)
+
+
+@inline
+def _weight(weight: Tensor, group: Group, slot: int) -> float:
+    return elements(weight, np.float32)[_offset(weight, group.cloud, group.query) + slot * stride(weight, 2)]
+
+
+@inline
+def _count_tasks(index: Tensor) -> int:
+    return size(index, 0) * ((size(index, 1) + _TASK_QUERIES - 1) // _TASK_QUERIES)
+
+
+@inline
+def _queries_of(index: Tensor, task: int) -> tuple[int, range]:
+    """The cloud of a task of the forward pass, and its queries."""
+    cloud, part = divmod(task, _count_tasks(index) // size(index, 0))
+    return cloud, range(part * _TASK_QUERIES, min((part + 1) * _TASK_QUERIES, size(index, 1)))
 
 
 @Kernel
-def _reduce(call: Call) -> None:
-    worker, features, index = join(call), call.source, call.index
-    queries, k, channels = size(index, 1), size(index, 2), size(features, 2)
-    offsets, slots, weights = take(worker, k, np.int64), take(worker, k, np.int32), take(worker, k, np.float32)
-    parts = (queries + _TASK_QUERIES - 1) // _TASK_QUERIES
-    for task in tasks(worker, size(index, 0) * parts):
-        cloud, first = task // parts, task % parts * _TASK_QUERIES
-        for query in range(first, min(first + _TASK_QUERIES, queries)):
-            present = 0
-            for slot in range(k):
-                point = _neighbor(worker, index, _offset(index, cloud, query), slot, size(features, 1))
-                offsets[present], slots[present] = _offset(features, cloud, point), slot
-                if is_given(call.weight):
-                    weights[present] = _weight(call.weight, cloud, query, slot)
-                present += point >= 0
+def _sum(call: Call) -> None:
+    worker, features, channels = join(call), call.source, size(call.out, 2)
+    points = take(worker, padded(size(call.index, 2)), np.int64)
+    for task in tasks(worker, _count_tasks(call.index)):
+        cloud, queries = _queries_of(call.index, task)
+        for query in queries:
+            group = _read_group(worker, call.index, cloud, query, size(features, 1), points)
             for channel in range(0, channels, LANES):
-                at, count = (cloud * queries + query) * channels + channel, channels - channel
-                result, winners = full(0, np.float32), full(0, np.int32)
-                if is_given(call.weight):
-                    for member in range(present):
-                        result = fma(read_channels(features, offsets[member] + channel, count), weights[member], result)
-                elif present:
-                    result, winners = _largest(features, offsets, slots, present, channel, count)
-                write_channels(call.out, at, count, result)
-                if dtype_of(call.winners) == UINT8:
-                    store_first(elements(call.winners, np.uint8), at, count, resize(winners, np.uint8))
-                elif is_given(call.winners):
-                    store_first(elements(call.winners, np.int32), at, count, winners)
+                total = full(0, np.float32)
+                for slot in range(group.slots):
+                    if points[slot] >= 0:
+                        x = _read_member(features, group, slot, channel, channels - channel)
+                        total = fma(x, _weight(call.weight, group, slot), total)
+                write_channels(call.out, _offset(call.out, cloud, query) + channel, channels - channel, total)
+
+
+class Maxima(NamedTuple):
+    largest: Vector  # of the values that are not NaN
+    winners: Vector
+    total: Vector  # a sum is the cheapest way to notice a NaN
+
+
+@Kernel
+def _maximize(call: Call) -> None:
+    worker, features = join(call), call.source
+    points = take(worker, padded(size(call.index, 2)), np.int64)
+    for task in tasks(worker, _count_tasks(call.index)):
+        cloud, queries = _queries_of(call.index, task)
+        for query in queries:
+            group = _read_group(worker, call.index, cloud, query, size(features, 1), points)
+            if dtype_of(features) == FLOAT32:  # noqa: SIM114 (each copy is compiled without its tests of the dtype)
+                _write_maxima(call, group)
+            elif dtype_of(features) == BFLOAT16:
+                _write_maxima(call, group)
+            else:
+                _write_maxima(call, group)
 
 
 @inline
-def _largest(
-    features: Tensor, offsets: Pointer, slots: Pointer, present: int, channel: int, count: int
-) -> tuple[Vector, Vector]:
-    """The maxima of a group, and the first slot that holds each. A NaN wins."""
-    # Within each branch the compiler knows the dtype and the count, and leaves their tests out of the loop.
-    if count < LANES:
-        largest, winners, total = _largest_number(features, offsets, slots, present, channel, count)
-    elif dtype_of(features) == FLOAT32:  # noqa: SIM114
-        largest, winners, total = _largest_number(features, offsets, slots, present, channel, LANES)
-    elif dtype_of(features) == BFLOAT16:
-        largest, winners, total = _largest_number(features, offsets, slots, present, channel, LANES)
-    else:
-        largest, winners, total = _largest_number(features, offsets, slots, present, channel, LANES)
-    if mask_bits(total != total):  # a sum is the cheapest way to notice a NaN
-        for member in range(present - 1, -1, -1):
-            x = read_channels(features, offsets[member] + channel, count)
-            winners, largest = where(x != x, slots[member], winners), where(x != x, x, largest)
-    return largest, winners
+def _write_maxima(call: Call, group: Group) -> None:
+    """Two vectors at a time keep the processor busy while each waits for its last maximum."""
+    features, channels, first = call.source, size(call.out, 2), 0
+    while first < group.slots and group.points[first] < 0:
+        first += 1
+    empty = Maxima(full(-np.inf if group.slots else 0.0, np.float32), full(first, np.int32), full(0, np.float32))
+    paired = channels & -2 * LANES
+    for channel in range(0, paired, 2 * LANES):
+        low = high = empty
+        for slot in range(first, group.slots):
+            if group.points[slot] >= 0:
+                low = _add_member(low, _read_member(features, group, slot, channel, LANES), slot)
+                high = _add_member(high, _read_member(features, group, slot, channel + LANES, LANES), slot)
+        _finish(call, group, low, channel, LANES)
+        _finish(call, group, high, channel + LANES, LANES)
+    for channel in range(paired, channels, LANES):
+        maxima = empty
+        for slot in range(first, group.slots):
+            if group.points[slot] >= 0:
+                maxima = _add_member(maxima, _read_member(features, group, slot, channel, channels - channel), slot)
+        _finish(call, group, maxima, channel, channels - channel)
 
 
 @inline
-def _largest_number(
-    features: Tensor, offsets: Pointer, slots: Pointer, present: int, channel: int, count: int
-) -> tuple[Vector, Vector, Vector]:
-    """Like `_largest`, but it passes over NaN. It also returns the sums."""
-    largest, winners, total = full(-np.inf, np.float32), full(slots[0], np.int32), full(0, np.float32)
-    for member in range(present):
-        x = read_channels(features, offsets[member] + channel, count)
-        winners, largest, total = where(x > largest, slots[member], winners), maximum(x, largest), total + x
-    return largest, winners, total
+def _add_member(maxima: Maxima, x: Vector, slot: int) -> Maxima:
+    return Maxima(maximum(x, maxima.largest), where(x > maxima.largest, slot, maxima.winners), maxima.total + x)
+
+
+@inline
+def _finish(call: Call, group: Group, maxima: Maxima, channel: int, count: int) -> None:
+    """Lets the first NaN win, and writes the results."""
+    (largest, winners, total), at = maxima, _offset(call.out, group.cloud, group.query) + channel
+    if mask_bits(total != total):
+        for slot in range(group.slots - 1, -1, -1):
+            if group.points[slot] >= 0:
+                x = _read_member(call.source, group, slot, channel, count)
+                largest, winners = where(x != x, x, largest), where(x != x, slot, winners)
+    write_channels(call.out, at, count, largest)
+    if dtype_of(call.winners) == INT32:
+        store_first(elements(call.winners, np.int32), at, count, winners)
+    elif is_given(call.winners):
+        store_first(elements(call.winners, np.uint8), at, count, resize(winners, np.uint8))
+
+
+class Sums(NamedTuple):
+    """The float32 sums of some channels of one cloud's points."""
+
+    values: Pointer
+    pitch: int  # the distance between points
+    width: int
 
 
 @Kernel
 def _spread(call: Call) -> None:
     """Each task takes some channels of one cloud. It adds in `out` itself if that is float32, or else in scratch."""
-    worker, grad, index, out = join(call), call.source, call.index, call.out
-    points, k, channels, is_in_place = size(out, 1), size(index, 2), size(out, 2), dtype_of(out) == FLOAT32
-    scratch = take(worker, 0 if is_in_place else points * call.width, np.float32)
-    offsets, shares = take(worker, k, np.int64), take(worker, call.width, np.float32)
-    slots = take(worker, call.width, np.int32)
-    parts = (channels + call.width - 1) // call.width
+    worker, grad, out = join(call), call.source, call.out
+    rows, k, channels, is_in_place = size(out, 1), size(call.index, 2), size(out, 2), dtype_of(out) == FLOAT32
+    scratch = take(worker, 0 if is_in_place else rows * call.width, np.float32)
+    points, winners = take(worker, padded(k), np.int64), take(worker, call.width, np.int64)
+    shares, parts = take(worker, call.width, np.float32), (channels + call.width - 1) // call.width
     for task in tasks(worker, size(grad, 0) * parts):
         cloud, first = task // parts, task % parts * call.width
         width, target = min(call.width, channels - first), _offset(out, cloud, 0) + first
-        sums, pitch = (elements(out, np.float32) + target, channels) if is_in_place else (scratch, padded(width))
-        for point in range(points):
+        values, pitch = (elements(out, np.float32) + target, channels) if is_in_place else (scratch, call.width)
+        sums = Sums(values, pitch, width)
+        for row in range(rows):
             for channel in range(0, width, LANES):
-                store_first(sums, point * pitch + channel, width - channel, 0)
+                store_first(values, row * pitch + channel, width - channel, 0)
         for query in range(size(grad, 1)):
-            for slot in range(k):
-                offsets[slot] = pitch * _neighbor(worker, index, _offset(index, cloud, query), slot, points)
+            group = _read_group(worker, call.index, cloud, query, rows, points)
+            source, its_winners = _offset(grad, cloud, query) + first, _offset(call.winners, cloud, query) + first
             for channel in range(0, width, LANES):
-                store(shares, channel, read_channels(grad, _offset(grad, cloud, query) + first + channel, width - channel))
+                store(shares, channel, read_channels(grad, source + channel, width - channel))
             if is_given(call.weight):
-                for slot in range(k):
-                    if offsets[slot] >= 0:
-                        _add_scaled(sums + offsets[slot], shares, width, _weight(call.weight, cloud, query, slot))
-            elif _read_winners(call.winners, _offset(call.winners, cloud, query) + first, width, k, slots):
-                for channel in range(width):
-                    offset = offsets[slots[channel]]
-                    if offset >= 0:
-                        sums[offset + channel] += shares[channel]
-            else:
-                fail(worker, BAD_INDEX)
-        for point in range(0 if is_in_place else points):
+                _add_weighted(sums, group, shares, call.weight)
+            elif group.slots and _copy_integers(worker, call.winners, its_winners, width, 0, group.slots, winners):
+                _add_to_winners(sums, group, shares, winners)
+        for row in range(0 if is_in_place else rows):
             for channel in range(0, width, LANES):
-                total = load(sums, point * pitch + channel)
-                write_channels(out, target + point * channels + channel, width - channel, total)
+                total = load(values, row * pitch + channel)
+                write_channels(out, target + row * channels + channel, width - channel, total)
 
 
 @inline
-def _add_scaled(sums: Pointer, shares: Pointer, width: int, weight: float) -> None:
-    for channel in range(0, width, LANES):
-        total = fma(load(shares, channel), weight, load_first(sums, channel, width - channel))
-        store_first(sums, channel, width - channel, total)
+def _add_weighted(sums: Sums, group: Group, shares: Pointer, weight: Tensor) -> None:
+    for slot in range(group.slots):
+        if group.points[slot] >= 0:
+            row, factor = sums.values + group.points[slot] * sums.pitch, _weight(weight, group, slot)
+            for channel in range(0, sums.width, LANES):
+                count = sums.width - channel
+                store_first(row, channel, count, fma(load(shares, channel), factor, load_first(row, channel, count)))
 
 
 @inline
-def _read_winners(winners: Tensor, offset: int, width: int, k: int, slots: Pointer) -> bool:
-    """Copies them to `slots`, and returns whether they all lie in a group."""
-    wrong = 0
-    for channel in range(0, width, LANES):
-        if dtype_of(winners) == UINT8:
-            some = resize(load_first(elements(winners, np.uint8), offset + channel, width - channel), np.int32)
-        else:
-            some = load_first(elements(winners, np.int32), offset + channel, width - channel)
-        store(slots, channel, some)
-        wrong |= mask_bits((some < 0) | (some >= k))
-    return wrong == 0
+def _add_to_winners(sums: Sums, group: Group, shares: Pointer, winners: Pointer) -> None:
+    """It turns the group's points into offsets. A missing one never wins, and gets a harmless offset."""
+    for slot in range(0, group.slots, LANES):
+        store(group.points, slot, maximum(load(group.points, slot), 0) * sums.pitch)
+    for channel in range(sums.width):
+        sums.values[group.points[winners[channel]] + channel] += shares[channel]

@@ -152,8 +152,11 @@ def _insert(
 ) -> tuple[Vector, Vector]:
     """Stores and returns one vector of `best` with a point inserted, given that vector and the one below it."""
     below_costs, below_rows = shift_in(lower_costs, costs), shift_in(lower_rows, rows)
-    rows = where(_precedes(cost, row, costs, rows), row, rows)
-    rows = where(_precedes(cost, row, below_costs, below_rows), below_rows, rows)
+    is_before, is_before_below = cost < costs, cost < below_costs
+    # Without a tie, this insertion need not wait for the rows of the last.
+    if mask_bits((cost == costs) | (cost == below_costs)):
+        is_before, is_before_below = _precedes(cost, row, costs, rows), _precedes(cost, row, below_costs, below_rows)
+    rows = where(is_before_below, below_rows, where(is_before, row, rows))
     costs = minimum(costs, maximum(below_costs, cost))
     store(best.costs, slot, costs)
     store(best.rows, slot, rows)

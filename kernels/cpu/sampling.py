@@ -153,7 +153,9 @@ def _add_sample(tree: Tree, farthest: Farthest, row: int, sample: Point, pending
                 node, level = child, level + 1
                 break
             place = (child - tree.first_leaf) * LANES
-            farthest.of_children[child - 1], farthest.rows[child - 1] = _largest(*_update(tree, farthest, place, row, sample))
+            farthest.of_children[child - 1], farthest.rows[child - 1] = _largest(
+                *_update(tree, farthest, place, row, sample)
+            )
 
 
 @inline

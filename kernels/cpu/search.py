@@ -62,7 +62,9 @@ def ball_query(
     xyz: Tensor, queries: Tensor, bounds: Tensor | None, query_bounds: Tensor | None, radius: float, index: Tensor
 ) -> None:
     """A scan in the order of the rows soon fills a crowded ball. The tree then finds the points of the others."""
-    call = Call(*_both(xyz, queries, bounds, query_bounds), index.shape[-1], index, None, xyz.new_tensor(radius * radius))
+    call = Call(
+        *_both(xyz, queries, bounds, query_bounds), index.shape[-1], index, None, xyz.new_tensor(radius * radius)
+    )
     _launch(call._replace(is_scan=True))
     if xyz.shape[-2] > 2 * SCAN_POINTS and index[..., 0].min() == _UNSETTLED:
         _launch(call)

@@ -161,7 +161,7 @@ def test_second_derivatives_raise(path):
 @pytest.mark.parametrize("wrong", [5, -2])
 def test_an_index_out_of_range_never_passes(path, wrong):
     features, index = torch.ones(2, 5, 1, device=DEVICE), torch.tensor([[[0, wrong]], [[0, 1]]], device=DEVICE)
-    if path == "triton" and not index.is_cpu:
+    if path == "triton":
         assert F.neighbor_max(features, index).isnan().flatten().tolist() == [True, False]
     elif DEVICE.type == "cuda":
         pytest.skip("PyTorch's assertion would leave the GPU unusable")
