@@ -52,7 +52,7 @@ def take_best(worker: Worker, k: int, real: Any) -> Best:
 
 
 @inline
-def clear(best: Best) -> None:
+def _clear(best: Best) -> None:
     for slot in range(0, best.k, LANES):
         store(best.costs, slot, np.inf)
         store(best.rows, slot, -1)
@@ -61,6 +61,7 @@ def clear(best: Best) -> None:
 @inline
 def scan_ball(tree: Tree, query: Point, squared_radius: float, best: Best) -> bool:
     """Reads a tree whose points are still in the order of their rows. Gives up, with False, if it finds too few."""
+    _clear(best)
     found = 0
     for begin in range(0, tree.count, 4 * LANES):
         if begin >= SCAN_POINTS * (found + 2):
@@ -79,6 +80,7 @@ def scan_ball(tree: Tree, query: Point, squared_radius: float, best: Best) -> bo
 @jit
 def search_tree(tree: Tree, home: int, query: Point, squared_radius: float, best: Best, real: Any) -> None:
     """Searches a ball, or for the nearest points if the radius is negative. It starts at `home`, a leaf or the root."""
+    _clear(best)
     level, child = tree.levels if home else 0, home
     for above in range(level - 1, -1, -1):
         node = (child - 1) >> 4

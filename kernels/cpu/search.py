@@ -22,7 +22,7 @@ from pointattn.kernels.cpu.launch import (
     tasks,
 )
 from pointattn.kernels.cpu.pointers import Pointer
-from pointattn.kernels.cpu.ranking import SCAN_POINTS, Best, clear, scan_ball, search_tree, take_best
+from pointattn.kernels.cpu.ranking import SCAN_POINTS, Best, scan_ball, search_tree, take_best
 from pointattn.kernels.cpu.records import elements, is_given, size
 from pointattn.kernels.cpu.tree import BUILD_SCRATCH, Tree, as_batch, build, point_at, room_for, tree_at
 from pointattn.kernels.cpu.vectors import LANES, load, resize, square_root, store_first, where
@@ -144,19 +144,21 @@ def _answer(call: Call, cloud: int, begin: int, end: int, best: Best, real: Any)
     first, start = _first_row(call.queries, cloud), cloud_span(call.points.xyz, call.points.bounds, cloud).start
     is_ball = is_given(call.squared_radius)
     squared_radius = elements(call.squared_radius, real)[0] if is_ball else real(-1)
+    answered = real(np.nan), real(np.nan), real(np.nan)
     for place in range(begin - first, end - first):
-        offset = (first + order.rows[place]) * call.k
+        query, offset = point_at(order, place), (first + order.rows[place]) * call.k
         index = elements(call.index, np.int64) + offset
-        if is_ball and not call.is_scan and index[0] != _UNSETTLED:
-            continue
-        clear(best)
         if call.is_scan:
-            if not scan_ball(tree, point_at(order, place), squared_radius, best):
+            if not scan_ball(tree, query, squared_radius, best):
                 index[0] = _UNSETTLED
                 continue
-        elif tree.count:
-            home = tree.first_leaf + place // LANES if call.is_self else 0
-            search_tree(tree, home, point_at(order, place), squared_radius, best, real)
+        elif is_ball and index[0] != _UNSETTLED:
+            continue
+        elif query != answered:  # copies of a point, such as padding, follow each other
+            search_tree(
+                tree, tree.first_leaf + place // LANES if call.is_self else 0, query, squared_radius, best, real
+            )
+            answered = query
         for slot in range(0, call.k, LANES):
             rows = load(best.rows, slot)
             store_first(index, slot, call.k - slot, resize(where(rows < 0, -1, rows + start), np.int64))

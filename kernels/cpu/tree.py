@@ -34,7 +34,9 @@ MOST_LEVELS = 8
 NO_ROW = 2**31 - 1
 _BUCKETS = 64
 # Scratch for `build`, in int32: a counter for each bucket, and a stack of ranges that are still to be cut.
-BUILD_SCRATCH = _BUCKETS + 2 * (4 * MOST_LEVELS + 2)
+BUILD_SCRATCH = _BUCKETS + 8 * MOST_LEVELS
+# One sort cuts a larger range in four. The last cuts only halve, which leaves boxes that are nearer to cubes.
+_QUARTERED_POINTS = 256
 _PLANES, _BOXES = 9, 6 * LANES
 # The lowest level has a node for every 256 points, and those above it have fewer than one for every 240.
 _NODE_POINTS = 120
@@ -112,19 +114,20 @@ def build(tree: Tree, source: Pointer, xyz: Tensor, grain: int, scratch: Pointer
     Ranges of up to `grain` points are not cut further. That saves time where few searches follow, and makes each
     of them slower but no less exact.
     """
-    stack, depth = scratch + _BUCKETS, 2
-    stack[0], stack[1] = 0, _read_points(tree, source, stride(xyz, 1), stride(xyz, 2))
+    stack, depth = scratch + _BUCKETS, 1
+    # The ranges that are still to be cut lie side by side, so the stack holds only their ends.
+    begin, stack[0] = 0, _read_points(tree, source, stride(xyz, 1), stride(xyz, 2))
     while depth:
-        depth -= 2
-        begin, end = np.int64(stack[depth]), np.int64(stack[depth + 1])
-        while end - begin > grain and end - begin > LANES:
-            child = LANES
-            while child * LANES < end - begin:
-                child *= LANES
-            cut = begin + (end - begin + child - 1) // child // 2 * child
-            _cut(tree, begin, cut, end, scratch)
-            stack[depth], stack[depth + 1] = cut, end
-            depth, end = depth + 2, cut
+        end = np.int64(stack[depth - 1])
+        if end - begin <= max(grain, LANES):
+            begin, depth = end, depth - 1
+            continue
+        cut = _middle(begin, end)
+        if _cut(tree, begin, cut, end, scratch) and end - begin > max(2 * grain, _QUARTERED_POINTS):
+            stack[depth], stack[depth + 1], stack[depth + 2] = _middle(cut, end), cut, _middle(begin, cut)
+            depth += 3
+        else:
+            stack[depth], depth = cut, depth + 1
     _measure_boxes(tree)
 
 
@@ -152,22 +155,36 @@ def _read_points(tree: Tree, source: Pointer, row_step: int, axis_step: int) -> 
 
 
 @inline
-def _cut(tree: Tree, begin: int, cut: int, end: int, ends: Pointer) -> None:
-    """Moves the points that lie lowest along the range's longest axis before the cut, give or take a few."""
+def _middle(begin: int, end: int) -> int:
+    """The place that halves a range's children: the largest subtrees of which it holds several."""
+    child = LANES
+    while child * LANES < end - begin:
+        child *= LANES
+    return begin + (end - begin + child - 1) // child // 2 * child
+
+
+@inline
+def _cut(tree: Tree, begin: int, cut: int, end: int, ends: Pointer) -> bool:
+    """Moves the points that lie lowest along the range's longest axis before the cut, give or take a few.
+
+    Returns whether that leaves the range just as well ordered for a cut at any other place.
+    """
     values = tree.points
     low, extent = _extent(values, begin, end)
     for axis in range(1, 3):
         other_low, other_extent = _extent(tree.points + axis * tree.plane, begin, end)
         if other_extent > extent:
             values, low, extent = tree.points + axis * tree.plane, other_low, other_extent
-    few = 4 + (end - begin) // 16
+    few, is_even = 4 + (end - cut) // 8, True
     # A far outlier leaves most points in one bucket. The bucket at the cut is then sorted in its turn.
     while extent > 0:
         before = end - begin
-        begin, end = _sort_into_buckets(tree, values, begin, cut, end, low, extent, ends)
+        begin, end, fullest = _sort_into_buckets(tree, values, begin, cut, end, low, extent, ends)
+        is_even &= fullest <= few
         if begin == cut or end - begin <= few or end - begin == before:
             break
         low, extent = _extent(values, begin, end)
+    return is_even
 
 
 @inline
@@ -183,8 +200,11 @@ def _extent(values: Pointer, begin: int, end: int) -> tuple[float, float]:
 @inline
 def _sort_into_buckets(
     tree: Tree, values: Pointer, begin: int, cut: int, end: int, low: float, extent: float, ends: Pointer
-) -> tuple[int, int]:
-    """A counting sort, which keeps copies of a point in the order of their rows. Returns the bucket at the cut."""
+) -> tuple[int, int, int]:
+    """A counting sort, which keeps copies of a point in the order of their rows.
+
+    Returns where the bucket at the cut begins and ends, and the size of the fullest bucket.
+    """
     points, spare, plane = tree.points, tree.spare, tree.plane
     spare_rows, bucket_of = reinterpret(spare + 3 * plane, np.int32), reinterpret(spare + 4 * plane, np.int32)
     buckets = _BUCKETS if end - begin > 2 * _BUCKETS else LANES
@@ -196,8 +216,9 @@ def _sort_into_buckets(
     for place in range(begin, end):
         ends[bucket_of[place]] += 1
     total = first = begin
-    last = end
+    last, fullest = end, 0
     for bucket in range(buckets):
+        fullest = max(fullest, ends[bucket])
         ends[bucket], total = total, total + ends[bucket]
         first, last = (total, last) if total <= cut else (first, total if total < last else last)
     for place in range(begin, end):
@@ -210,14 +231,14 @@ def _sort_into_buckets(
         for axis in range(3):
             store_first(points, axis * plane + place, end - place, load(spare, axis * plane + place))
         store_first(tree.rows, place, end - place, load(spare_rows, place))
-    return first, last
+    return first, last, fullest
 
 
 @inline
 def _measure_boxes(tree: Tree) -> None:
     """Each child, from the last to the first, writes its box into its parent. An empty box is infinitely far."""
     last_leaf = tree.first_leaf + padded(tree.count) // LANES - 1
-    nodes = (last_leaf + LANES - 1) // LANES
+    nodes = max(1, (last_leaf + LANES - 1) // LANES)
     for node in range(nodes):
         store(tree.lowest_rows, node * LANES, NO_ROW)
         for side in range(6):
