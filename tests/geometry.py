@@ -9,7 +9,8 @@ import torch
 from pointattn import use_backend
 from tests.support import DEVICE
 
-# Each backend changes its method with the size of a cloud. These settings bring every method down to small ones.
+# Each backend changes its method with the size of a cloud. These settings bring every method down to small ones,
+# except those of the CPU kernels, which are fast enough to be tested on large clouds.
 PATHS = {
     "reference": {},
     "torch": {},

@@ -40,19 +40,22 @@ class Call(NamedTuple):
 
 
 def neighbor_max(features: Tensor, index: Tensor, out: Tensor, winners: Tensor | None) -> None:
-    _maximize(Call(adjacent(features), adjacent(index), None, winners, out), index.numel() * (2 + out.shape[2] // 8))
+    work = index.numel() * (2 + out.shape[2] // 8)
+    _maximize(Call(adjacent(features), adjacent(index), None, winners, out), work, out, winners)
 
 
 def neighbor_sum(features: Tensor, index: Tensor, weight: Tensor, out: Tensor) -> None:
-    _sum(Call(adjacent(features), adjacent(index), weight.float(), None, out), index.numel() * (4 + out.shape[2] // 8))
+    work = index.numel() * (4 + out.shape[2] // 8)
+    _sum(Call(adjacent(features), adjacent(index), adjacent(weight.float()), None, out), work, out)
 
 
 def neighbor_spread(grad: Tensor, index: Tensor, winners: Tensor | None, weight: Tensor | None, out: Tensor) -> None:
-    winners, weight = None if winners is None else adjacent(winners), None if weight is None else weight.float()
+    winners = None if winners is None else adjacent(winners)
+    weight = None if weight is None else adjacent(weight.float())
     # No two threads add to the same sum, so they share out the channels where there are too few clouds.
     parts = -(-threads.available() // out.shape[0])
     width = LANES * -(-out.shape[2] // (LANES * parts))
-    _spread(Call(adjacent(grad), adjacent(index), weight, winners, out, width), grad.numel() + out.numel() // 4)
+    _spread(Call(adjacent(grad), adjacent(index), weight, winners, out, width), grad.numel() + out.numel() // 4, out)
 
 
 class Group(NamedTuple):
@@ -105,7 +108,7 @@ def _read_member(features: Tensor, group: Group, slot: int, channel: int, count:
 
 @inline
 def _weight(weight: Tensor, group: Group, slot: int) -> float:
-    return elements(weight, np.float32)[_offset(weight, group.cloud, group.query) + slot * stride(weight, 2)]
+    return elements(weight, np.float32)[_offset(weight, group.cloud, group.query) + slot]
 
 
 @inline

@@ -87,29 +87,40 @@ def search_tree(tree: Tree, home: int, query: Point, squared_radius: float, best
         costs = _costs(box_distances(tree, node, query), load(tree.lowest_rows, node * LANES), squared_radius, real)
         store(best.pending, above * LANES, where(lane_numbers() == (child - 1) & 15, np.inf, costs))
         child = node
-    worst, worst_row, taken, child = real(np.inf), np.int32(-1), 0, home
+    worst, worst_row, taken = real(np.inf), np.int32(-1), 0
+    # The next step enters the children `first + lane`, for each lane in a mask.
+    first, lanes = home, 1
+    choices = 2 + best.k // 8  # how many leaves are entered cheapest first, before the rest are read as they come
     while True:
-        if child < tree.first_leaf:
-            node = child
+        if first < tree.first_leaf:
+            node = first
             costs = _costs(box_distances(tree, node, query), load(tree.lowest_rows, node * LANES), squared_radius, real)
         else:
-            place = (child - tree.first_leaf) * LANES
-            rows = load(tree.rows, place)
-            costs = _costs(point_distances(tree, place, query), rows, squared_radius, real)
-            better = mask_bits(_precedes(costs, rows, worst, worst_row))
-            if better:
-                taken = _take(best, taken, costs, tree.rows + place, better)
-                worst, worst_row = best.costs[best.k - 1], best.rows[best.k - 1]
-            node, level = (child - 1) >> 4, level - 1
+            while lanes:
+                place, lanes = (first + lowest_bit(lanes) - tree.first_leaf) * LANES, lanes & (lanes - 1)
+                rows = load(tree.rows, place)
+                costs = _costs(point_distances(tree, place, query), rows, squared_radius, real)
+                better = mask_bits(_precedes(costs, rows, worst, worst_row))
+                if better:
+                    taken = _take(best, taken, costs, tree.rows + place, better)
+                    worst, worst_row = best.costs[best.k - 1], best.rows[best.k - 1]
+            node, level, choices = (first - 1) >> 4, level - 1, choices - 1
             costs = load(best.pending, level * LANES)
-        while not mask_bits(_precedes(costs, load(tree.lowest_rows, node * LANES), worst, worst_row)):
+        while True:
+            lanes = mask_bits(_precedes(costs, load(tree.lowest_rows, node * LANES), worst, worst_row))
+            if lanes:
+                break
             if node == 0:
                 return
             node, level = (node - 1) >> 4, level - 1
             costs = load(best.pending, level * LANES)
-        lane = lowest_bit(mask_bits(costs == smallest_lane(costs)))
-        store(best.pending, level * LANES, where(lane_numbers() == lane, np.inf, costs))
-        child, level = node * LANES + 1 + lane, level + 1
+        first, level = node * LANES + 1, level + 1
+        if choices > 0 or first < tree.first_leaf:
+            lane = lowest_bit(mask_bits(costs == smallest_lane(costs)))
+            first, lanes, costs = first + lane, 1, where(lane_numbers() == lane, np.inf, costs)
+        else:  # choosing a leaf takes longer than reading it, and a query far from all points reads many
+            costs = full(np.inf, real)
+        store(best.pending, (level - 1) * LANES, costs)
 
 
 @inline

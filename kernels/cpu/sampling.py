@@ -31,6 +31,7 @@ from pointattn.kernels.cpu.tree import (
 from pointattn.kernels.cpu.vectors import (
     LANES,
     Vector,
+    full,
     largest_lane,
     load,
     lowest_bit,
@@ -106,7 +107,7 @@ def _sample(worker: Worker, call: Call, real: Any) -> None:
         is_scan = span.rows <= _SCAN_POINTS or samples.rows <= _SCAN_SAMPLES
         build(tree, source, xyz, span.rows if is_scan else 4 * span.rows // samples.rows, scratch)
         farthest = Farthest(tree.spare, of_children, rows)
-        _begin(tree, farthest, call.start)
+        _begin(tree, farthest, call.start, real)
         index, row = elements(call.index, np.int64) + offset_of(call.index, samples), call.start
         index[0] = span.start + row
         for number in range(1, samples.rows):
@@ -117,11 +118,11 @@ def _sample(worker: Worker, call: Call, real: Any) -> None:
 
 
 @inline
-def _begin(tree: Tree, farthest: Farthest, start: int) -> None:
+def _begin(tree: Tree, farthest: Farthest, start: int, real: Any) -> None:
     """Every child that holds points names the first sample as its farthest, which makes that sample enter it."""
     for place in range(0, tree.count, LANES):
         x = load(tree.points, place)
-        distances = where(x == x, x - x + np.inf, _NOT_FINITE)
+        distances = where(x == x, full(np.inf, real), _NOT_FINITE)
         store(farthest.of_points, place, where(load(tree.rows, place) == NO_ROW, _TAKEN, distances))
     for child in range(0, tree.first_leaf + (tree.count - 1) // LANES, LANES):
         lowest_rows = load(tree.lowest_rows, child)
@@ -135,27 +136,21 @@ def _add_sample(tree: Tree, farthest: Farthest, row: int, sample: Point, pending
     node = level = 0
     while True:
         is_near = box_distances(tree, node, sample) < load(farthest.of_children, node * LANES)
-        lanes = mask_bits(is_near | (load(farthest.rows, node * LANES) == row))
+        lanes = mask_bits(is_near | (load(farthest.rows, node * LANES) == row))  # the sample must be marked as taken
         while True:
-            if lanes == 0:
-                distance, its_row = _largest(
-                    load(farthest.of_children, node * LANES), load(farthest.rows, node * LANES)
-                )
+            if lanes:
+                child, lanes = node * LANES + 1 + lowest_bit(lanes), lanes & (lanes - 1)
+                if child < tree.first_leaf:
+                    pending[level], node, level = lanes, child, level + 1
+                    break
+                distances, rows = _update(tree, farthest, (child - tree.first_leaf) * LANES, row, sample)
+            else:  # the node is done, and reports to its parent as a leaf does
+                distances, rows = load(farthest.of_children, node * LANES), load(farthest.rows, node * LANES)
                 if node == 0:
-                    return its_row
-                farthest.of_children[node - 1], farthest.rows[node - 1] = distance, its_row
-                node, level = (node - 1) >> 4, level - 1
+                    return _largest(distances, rows)[1]
+                child, node, level = node, (node - 1) >> 4, level - 1
                 lanes = pending[level]
-                continue
-            child, lanes = node * LANES + 1 + lowest_bit(lanes), lanes & (lanes - 1)
-            if child < tree.first_leaf:
-                pending[level] = lanes
-                node, level = child, level + 1
-                break
-            place = (child - tree.first_leaf) * LANES
-            farthest.of_children[child - 1], farthest.rows[child - 1] = _largest(
-                *_update(tree, farthest, place, row, sample)
-            )
+            farthest.of_children[child - 1], farthest.rows[child - 1] = _largest(distances, rows)
 
 
 @inline

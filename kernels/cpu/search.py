@@ -62,11 +62,10 @@ def ball_query(
     xyz: Tensor, queries: Tensor, bounds: Tensor | None, query_bounds: Tensor | None, radius: float, index: Tensor
 ) -> None:
     """A scan in the order of the rows soon fills a crowded ball. The tree then finds the points of the others."""
-    call = Call(
-        *_both(xyz, queries, bounds, query_bounds), index.shape[-1], index, None, xyz.new_tensor(radius * radius)
-    )
+    clouds = _both(xyz, queries, bounds, query_bounds)
+    call = Call(*clouds, index.shape[-1], index, squared_radius=xyz.new_tensor(radius * radius))
     _launch(call._replace(is_scan=True))
-    if xyz.shape[-2] > 2 * SCAN_POINTS and index[..., 0].min() == _UNSETTLED:
+    if xyz.shape[-2] > 2 * SCAN_POINTS and index[..., 0].min() == _UNSETTLED:  # smaller clouds are scanned whole
         _launch(call)
 
 
@@ -83,7 +82,8 @@ def _both(
 
 def _launch(call: Call) -> None:
     kernel = _search_float32 if call.points.xyz.dtype == torch.float32 else _search_float64
-    kernel(call, 50 * call.queries.xyz.numel() + (10 if call.is_scan else 50) * call.index.numel())
+    work = 10 * call.points.xyz.numel() + 50 * call.queries.xyz.numel() + 30 * call.index.numel()
+    kernel(call, work, call.points.trees, call.queries.trees, call.index, call.distance)
 
 
 @Kernel

@@ -143,7 +143,7 @@ def _read_points(tree: Tree, source: Pointer, row_step: int, axis_step: int) -> 
     for row in range(tree.count):
         point = source + row * row_step
         x, y, z = point[0], point[axis_step], point[2 * axis_step]
-        if (x - x) + (y - y) + (z - z) == 0:
+        if (x - x) + (y - y) + (z - z) == 0:  # an infinity less itself is NaN
             points[finite], points[plane + finite], points[2 * plane + finite], tree.rows[finite] = x, y, z, row
             finite += 1
         else:

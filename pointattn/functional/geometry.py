@@ -40,6 +40,7 @@ def farthest_point_sample(
         xyz: (batch, points, 3), or (total, 3) with `packing`.
         count: how many to pick from every cloud, or the Packing of the samples. At most a cloud's size.
         start: the first pick, counted within each cloud.
+        packing: where each cloud lies in `xyz`, if it is packed.
 
     Returns:
         (clouds, count), or (count.total,) if `count` is a Packing.
@@ -72,6 +73,7 @@ def knn(
         xyz: (batch, points, 3), or (total, 3) with `packing`.
         queries: (batch, queries, 3), or (total queries, 3) with `query_packing` (by default, `packing`).
         k: any number from 1. A cloud with fewer points gives -1 for the rest.
+        packing, query_packing: where each cloud lies in `xyz` and in `queries`, if they are packed.
 
     Returns:
         The index and the Euclidean distance, both (..., queries, k). The distance carries gradients to the
@@ -93,7 +95,9 @@ def ball_query(
     """The first k points, in index order, that are nearer than `radius` to each query (PointNet++'s rule).
 
     Args:
-        xyz, queries: as for `knn`.
+        xyz, queries, packing, query_packing: as for `knn`.
+        radius: 0 or more, in the unit of the coordinates.
+        k: any number from 1.
 
     Returns:
         (..., queries, k), rising, and then -1 where the ball holds fewer than k points.
@@ -120,7 +124,7 @@ def interpolate(
 
     Args:
         features: (batch, points, channels), or (total, channels) with `packing`.
-        xyz, queries: as for `knn`.
+        xyz, queries, packing, query_packing: as for `knn`.
 
     Returns:
         (..., queries, channels). A query with no neighbour gets 0.
@@ -131,7 +135,8 @@ def interpolate(
     (features,) = autocast_features(features=features)
     index, distance = _nearest(xyz, queries, 3, packing, query_packing)
     weight = (distance.square() + 1e-8).reciprocal()  # 0 for a missing neighbour
-    weight = weight / weight.sum(-1, keepdim=True).clamp(min=torch.finfo(weight.dtype).tiny)
+    first, second, third = weight.unbind(-1)  # on a CPU, `sum` is slow along so short an axis
+    weight = weight / (first + second + third).clamp(min=torch.finfo(weight.dtype).tiny)[..., None]
     table, rows = _batched(*_alike(features, index, query_packing))
     weight = weight.reshape(rows.shape).to(torch.promote_types(features.dtype, torch.float32))
     backend = current_backend()

@@ -36,6 +36,8 @@ def neighbor_spread(
     grad: Tensor, index: Tensor, winners: Tensor | None, weight: Tensor | None, points: int, backend: str
 ) -> Tensor:
     """The gradient of the features: of `neighbor_max` given its winners, of `neighbor_sum` given its weight."""
+    if winners is not None and winners.shape != grad.shape:
+        raise RuntimeError("neighbor_max has no gradient here, since it was traced or run where none was needed")
     out = _empty_features(grad, index, winners, weight, points)
     if not (grad.numel() and out.numel()):
         return out.zero_()

@@ -171,6 +171,14 @@ def test_an_index_out_of_range_never_passes(path, wrong):
                 call(features, index)
 
 
+def test_a_gradient_without_its_winners_is_refused(path):
+    features = torch.ones(1, 5, 2, device=DEVICE, requires_grad=True)
+    index = torch.zeros(1, 3, 2, dtype=torch.int64, device=DEVICE)
+    out, _ = torch.ops.pointattn.neighbor_max(features, index, False, path.split("-")[0])
+    with pytest.raises(RuntimeError, match="no gradient"):
+        out.sum().backward()
+
+
 def test_group(path):
     labels = torch.tensor([[[1], [2]], [[3], [4]]], device=DEVICE)
     index = torch.tensor([[1, -1, 0], [-1, 0, 0]], device=DEVICE)

@@ -36,7 +36,7 @@ def test_matches_the_reference_through_ties(path, clouds, points, count, side):
 
 @pytest.mark.parametrize("points", [1025, 16_384, 100_000])
 def test_large_clouds(backend, points):
-    xyz, count = lattice(1, points, side=256), 300 if backend == "torch" else 3
+    xyz, count = lattice(1, points, side=256), 3 if backend == "triton" else 300
     assert_matches_reference(lambda: F.farthest_point_sample(xyz, count))
 
 

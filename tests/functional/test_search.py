@@ -27,12 +27,12 @@ def test_large_clouds_match_the_reference(backend):
 
 @pytest.mark.parametrize("is_sorted", [False, True])
 @pytest.mark.parametrize("radius", [0, 1 / 16, 0.25, float("inf")])
-def test_fallback_fills_balls_of_every_size(radius, is_sorted):
+@pytest.mark.parametrize("path", ["torch", "numba"], indirect=True)
+def test_balls_of_every_size(path, radius, is_sorted):
     xyz, queries = lattice(1, 6000, side=32), lattice(1, 100, side=32)
     xyz[:, 3000:4000] = queries[:, 1:2]
     xyz = xyz[:, xyz[0, :, 0].argsort()] if is_sorted else xyz
-    with use_backend("torch"):
-        assert_matches_reference(lambda: (F.ball_query(xyz, queries, radius, 6), F.knn(xyz, queries, 6)))
+    assert_matches_reference(lambda: (F.ball_query(xyz, queries, radius, 6), F.knn(xyz, queries, 6)))
 
 
 def test_survey_coordinates(path):
@@ -43,12 +43,50 @@ def test_survey_coordinates(path):
     assert F.ball_query(xyz, xyz, 0.08, 3)[0].tolist() == [[0, 1, -1], [0, 1, 2], [1, 2, -1], [3, -1, -1]]
 
 
-def test_each_cloud_has_its_own_origin_which_stray_points_do_not_move(backend):
-    xyz = lattice(60).double() / 8
-    xyz[:30] += 4841948
-    xyz[0], xyz[2] = 0, torch.nan
-    packing, queries = Packing.from_lengths([30, 30]), xyz.view(2, 30, 3)[:, 5:]
-    assert_matches_reference(lambda: F.knn(xyz, queries, 3, packing=packing))
+@pytest.mark.parametrize("padding", [0, 1e12, torch.nan])
+def test_padding_changes_nothing_in_a_survey(path, padding):
+    survey = lattice(1, 40, side=1024).double() + torch.tensor([500_000, 4_841_948, 100], device=DEVICE)
+    padded = torch.nn.functional.pad(survey, (0, 0, 0, 60), value=padding)
+    features = torch.randn(1, 100, 2, device=DEVICE)
+
+    def search(xyz):
+        near = F.knn(xyz, survey, 4), F.ball_query(xyz, survey, 0.3, 4)
+        return *near, F.interpolate(features[:, : xyz.shape[1]], xyz, survey + 0.01)
+
+    torch.testing.assert_close(search(padded), search(survey), atol=0, rtol=0)
+
+
+@fast_paths
+def test_far_apart_parts_of_a_cloud_keep_their_detail(path):
+    parts = 2.0**22 * torch.randint(-2, 3, (5, 3), device=DEVICE).double()
+    xyz = (lattice(70, side=64) + parts[torch.arange(70, device=DEVICE) % 5]).view(2, 35, 3)
+    features, packing = torch.randn(70, 2, device=DEVICE), Packing.from_lengths([45, 25])
+    points, queries = xyz.flatten(0, 1), xyz + 1 / 128
+    assert_matches_reference(
+        lambda: (
+            F.farthest_point_sample(xyz, 20),
+            F.knn(points, queries, 3, packing=packing),
+            F.ball_query(points, queries, 0.5, 3, packing=packing),
+            F.interpolate(features, points, queries, packing=packing),
+        )
+    )
+
+
+@fast_paths
+def test_float64_tells_apart_what_float32_cannot(path):
+    xyz, origin = on_x(1 + 1e-12, 1, 0, 0.1 + 1e-12, 0.1 - 1e-12, dtype=torch.float64), on_x(0, dtype=torch.float64)
+    assert F.knn(xyz, origin, 4).index.tolist() == [[[2, 4, 3, 1]]]
+    assert F.ball_query(xyz, origin, 0.1, 3).tolist() == [[[2, 4, -1]]]
+    assert F.farthest_point_sample(xyz.flip(1), 2, start=2).tolist() == [[2, 4]]
+
+
+@fast_paths
+@pytest.mark.parametrize("k", [1, 5])
+def test_queries_far_from_the_surface(path, k):
+    """From the middle of a sphere, nearly every box may hold the nearest point."""
+    xyz = (256 * torch.nn.functional.normalize(torch.randn(1, 1200, 3, device=DEVICE), dim=-1)).round()
+    queries = torch.cat([lattice(1, 6, side=4) * 4, lattice(1, 2, side=4) * 4 + 1024], dim=1)
+    assert_matches_reference(lambda: F.knn(xyz, queries, k))
 
 
 def test_distances_come_from_differences(path):
@@ -213,7 +251,7 @@ def test_distances_carry_forward_derivatives(backend):
         (lambda x: F.interpolate(x[:, :5], x, x), ValueError, r"features must have shape \(2, 12, channels\)"),
     ],
 )
-@pytest.mark.parametrize("path", ["reference", "torch"], indirect=True)
+@pytest.mark.parametrize("path", ["reference", "torch", "numba"], indirect=True)
 def test_bad_input_is_named(path, call, error, message):
     with pytest.raises(error, match=message):
         call(lattice(2, 12))
