@@ -1,4 +1,4 @@
-"""Starts the command line, so that Ctrl-C ends it cleanly at any moment. It imports nothing slow before that holds."""
+"""Starts the command line, so that Ctrl-C or SIGTERM ends it cleanly at any moment. It imports nothing slow first."""
 
 import math
 import os
@@ -10,6 +10,7 @@ from typing import NoReturn
 # An impatient second press, or a launcher that passes the first one on, must not cut the clean-up short.
 _CLEAN_UP_SECONDS = 1.0
 _RETRY_SECONDS = 0.05
+_CTRL_C_STATUS = 128 + signal.SIGINT
 
 
 class Interrupts:
@@ -17,11 +18,14 @@ class Interrupts:
 
     def __init__(self) -> None:
         self._raised_at = -math.inf
+        self.status = _CTRL_C_STATUS
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
+        if number == signal.SIGTERM:
+            self.status = 128 + number
         importer = _outermost_importer(frame)
         if importer and (importer.f_globals is globals() or importer.f_globals.get("__package__") == "pointattn.cli"):
-            _exit_interrupted()  # a command imports before it begins, so there is nothing to clean up
+            _exit_interrupted(self.status)  # a command imports before it begins, so there is nothing to clean up
         if importer and hasattr(signal, "setitimer"):
             signal.signal(signal.SIGALRM, self)
             signal.setitimer(signal.ITIMER_REAL, _RETRY_SECONDS)
@@ -31,16 +35,21 @@ class Interrupts:
 
 
 def main() -> None:
-    if signal.getsignal(signal.SIGINT) is signal.default_int_handler:  # a background job ignores it
-        signal.signal(signal.SIGINT, Interrupts())
+    interrupts = Interrupts()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        if signal.getsignal(number) in (signal.default_int_handler, signal.SIG_DFL):  # a background job ignores Ctrl-C
+            signal.signal(number, interrupts)
     try:
         from pointattn.cli import app
 
         app(prog_name="pointattn")
     except KeyboardInterrupt:
-        _exit_interrupted()
+        _exit_interrupted(interrupts.status)
+    except SystemExit as stop:  # the commands report every interrupt as Ctrl-C
+        raise SystemExit(interrupts.status if stop.code == _CTRL_C_STATUS else stop.code) from None
     finally:  # the command is over, and an interrupted exit handler would print a traceback
         signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
         if hasattr(signal, "setitimer"):
             signal.setitimer(signal.ITIMER_REAL, 0)
 
@@ -54,9 +63,9 @@ def _outermost_importer(frame: FrameType | None) -> FrameType | None:
     return importer
 
 
-def _exit_interrupted() -> NoReturn:
+def _exit_interrupted(status: int) -> NoReturn:
     os.write(2, b"interrupted\n")
-    os._exit(128 + signal.SIGINT)
+    os._exit(status)
 
 
 if __name__ == "__main__":

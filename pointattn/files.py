@@ -2,10 +2,15 @@
 
 import errno
 import os
-import tempfile
+import secrets
+import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
+
+import filelock
+
+SCRATCH_PREFIX, SCRATCH_LETTERS = ".partial-", 8
 
 
 @contextmanager
@@ -19,11 +24,16 @@ def atomic_path(target: str | os.PathLike[str]) -> Iterator[Path]:
     if target.is_dir():
         raise IsADirectoryError(errno.EISDIR, os.strerror(errno.EISDIR), str(target))
     with _scratch_in(target.parent) as scratch:
-        partial = Path(scratch, target.name)
-        yield partial
-        with partial.open("rb+") as written:
-            os.fsync(written.fileno())
-        partial.replace(target)
+        partial = scratch / target.name
+        try:
+            yield partial
+            with partial.open("rb+") as written:
+                os.fsync(written.fileno())
+            partial.replace(target)
+        except OSError as error:  # a full disk names no file, and the scratch folder means nothing to the user
+            if error.errno is None or error.filename not in (None, str(partial)):
+                raise
+            raise type(error)(error.errno, f"cannot write this file ({error.strerror})", str(target)) from error
 
 
 def make_writable_folder(folder: str | os.PathLike[str]) -> Path:
@@ -32,10 +42,39 @@ def make_writable_folder(folder: str | os.PathLike[str]) -> Path:
         return Path(folder)
 
 
-def _scratch_in(folder: Path) -> "tempfile.TemporaryDirectory[str]":
+@contextmanager
+def _scratch_in(folder: Path) -> Iterator[Path]:
+    """A folder that lasts for the block. It exists only under its lock, so one without a lock was abandoned."""
+    scratch = folder / f"{SCRATCH_PREFIX}{secrets.token_hex(SCRATCH_LETTERS // 2)}"
+    with ExitStack() as stack:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)
+            _remove_abandoned(folder)
+            stack.enter_context(_owning(scratch))
+            scratch.mkdir()
+        except OSError as error:  # its own message would name the scratch folder
+            cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+            raise type(error)(error.errno, f"cannot write to this folder ({cause})", str(folder)) from error
+        yield scratch
+
+
+def _remove_abandoned(folder: Path) -> None:
+    """A process that is killed outright cannot clean up, but the system releases its lock."""
+    for scratch in folder.glob(SCRATCH_PREFIX + "[a-z0-9_]" * SCRATCH_LETTERS):
+        with suppress(OSError), _owning(scratch):  # filelock's Timeout is an OSError, and means that it is in use
+            pass
+
+
+@contextmanager
+def _owning(scratch: Path) -> Iterator[None]:
+    """Hold a scratch folder's lock, and then remove both."""
+    lock = scratch.with_name(f"{scratch.name}.lock")
+    held = filelock.FileLock(lock).acquire(timeout=0)
     try:
-        folder.mkdir(parents=True, exist_ok=True)
-        return tempfile.TemporaryDirectory(prefix=".partial-", dir=folder)
-    except OSError as error:  # its own message would name the scratch folder
-        cause = "it is a file" if isinstance(error, FileExistsError) else error.strerror
-        raise type(error)(error.errno, f"cannot write to this folder ({cause})", str(folder)) from error
+        with held:
+            try:
+                yield
+            finally:
+                shutil.rmtree(scratch, ignore_errors=True)
+    finally:
+        lock.unlink(missing_ok=True)

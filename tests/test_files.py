@@ -1,6 +1,7 @@
 import pytest
 
 from pointattn.files import atomic_path, make_writable_folder
+from tests.support import run_python
 
 
 def test_the_target_changes_only_when_the_block_ends(tmp_path):
@@ -30,3 +31,16 @@ def test_a_place_that_cannot_be_written_is_named_before_any_work(tmp_path):
     with pytest.raises(OSError, match="it is a file") as caught:
         make_writable_folder(tmp_path / "file")
     assert caught.value.filename == str(tmp_path / "file")
+
+
+def test_the_next_write_removes_what_a_killed_one_left_and_spares_a_running_one(tmp_path):
+    script = "import os, sys; from pointattn.files import atomic_path\n"
+    script += "with atomic_path(sys.argv[1]) as partial: partial.write_text('ha'); os._exit(0)"
+    run_python("-c", script, str(tmp_path / "a.laz"))
+    (left,) = tmp_path.glob(".partial-*/a.laz")
+    (tmp_path / ".partial-notes").mkdir()
+    with atomic_path(tmp_path / "b.laz") as running:
+        running.write_text("whole")
+        make_writable_folder(tmp_path)
+        assert not left.exists()
+    assert sorted(path.name for path in tmp_path.iterdir()) == [".partial-notes", "b.laz"]

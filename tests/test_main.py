@@ -68,3 +68,17 @@ def test_ctrl_c_after_the_work_changes_nothing():
 def test_help_does_not_load_pytorch():
     status, out, _ = outcome("atexit.register(lambda: print('torch' in sys.modules)); main()", "profile", "--help")
     assert (status, out.split()[-1]) == (0, "False")
+
+
+def test_sigterm_during_a_write_leaves_nothing(tmp_path):
+    script = f"""
+from pointattn.files import atomic_path
+
+def command():
+    with atomic_path({str(tmp_path / "a.laz")!r}) as partial:
+        partial.write_text("half")
+        signal.raise_signal(signal.SIGTERM)
+run(command)
+"""
+    assert outcome(script) == (128 + signal.SIGTERM, "", "interrupted\n")
+    assert not list(tmp_path.iterdir())
