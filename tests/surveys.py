@@ -29,6 +29,22 @@ def village(seed=0, count=3000, side=30):
     return (xyz + ORIGIN).round(2), codes
 
 
+def with_noise(xyz, codes, heights, clump=1, seed=0):
+    """2% more points, of class 0, in clumps that lie within the range `heights` of the ground."""
+    random = np.random.default_rng(seed)
+    centres = random.choice(xyz[codes == 2], len(xyz) // 50 // clump)
+    centres[:, 2] += random.uniform(*heights, len(centres))
+    noise = centres.repeat(clump, axis=0) + random.normal(0, 0.2, (len(centres) * clump, 3))
+    return np.vstack([xyz, noise]), np.append(codes, np.zeros(len(noise), int))
+
+
+def in_strips(xyz, codes, count):
+    """Each point `count` times, as strips that are up to 15 cm out of line would measure it."""
+    random = np.random.default_rng(0)
+    copies = xyz + random.uniform(-0.15, 0.15, (count, 1, 3)) + random.normal(0, 0.03, (count, *xyz.shape))
+    return copies.reshape(-1, 3), np.tile(codes, count)
+
+
 def make_las(xyz, codes=None, point_format=7, epsg=None, scales=(0.0001,) * 3):
     header = laspy.LasHeader(point_format=point_format, version="1.4" if point_format > 5 else "1.2")
     header.scales, header.offsets = np.array(scales), xyz[0].round() if len(xyz) else np.zeros(3)

@@ -9,9 +9,10 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
-from pointattn.cli.task_options import Device, Passes, RunFolder, Units
+from pointattn.cli.task_options import Columns, Device, Passes, RunFolder, Units
 
 SCORES = {"accuracy": "accuracy", "iou": "IoU", "f1": "F1"}
+SKIPPED = {"other_class": "of other classes", "noise": "marked as noise", "no_position": "without a position"}
 
 
 def evaluate(
@@ -21,6 +22,7 @@ def evaluate(
         Path | None, typer.Option(help="For scores.json and confusion.png. Default: RUN/evaluation.")
     ] = None,
     units: Units = None,
+    columns: Columns = None,
     passes: Passes = 3,
     device: Device = "auto",
 ) -> None:
@@ -28,10 +30,12 @@ def evaluate(
     from pointattn import tasks
 
     out = out or run / "evaluation"
-    scores = tasks.evaluate(run, data, out, units=units, passes=passes, device=device)
+    scores = tasks.evaluate(run, data, out, units=units, columns=columns, passes=passes, device=device)
     Console().print(_table(scores))
     instance = f", instance mIoU {scores['instance_mean_iou']:.1f}" if "instance_mean_iou" in scores else ""
     typer.echo(f"OA {scores['overall_accuracy']:.1f}, mIoU {scores['mean_iou']:.1f}{instance}")
+    if skipped := [f"{count:,} {SKIPPED[why]}" for why, count in scores.get("skipped", {}).items() if count]:
+        typer.echo(f"Points not scored: {', '.join(skipped)}")
     typer.echo(f"scores.json and confusion.png are in {out}")
 
 

@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from pointattn.cli.task_options import Device, Passes, RunFolder, Units
+from pointattn.cli.task_options import Columns, Device, Passes, RunFolder, Units
 
 
 def predict(
@@ -14,6 +14,7 @@ def predict(
     out: Annotated[Path, typer.Option(help="The labelled copy, in the input's format.")],
     preview: Annotated[bool, typer.Option("--preview", help="Also draw a top view, named as --out but .png.")] = False,
     units: Units = None,
+    columns: Columns = None,
     passes: Passes = 3,
     device: Device = "auto",
 ) -> None:
@@ -21,5 +22,8 @@ def predict(
     from pointattn import tasks
 
     picture = out.with_suffix(".png") if preview else None
-    codes = tasks.predict(run, tile, out, preview=picture, units=units, passes=passes, device=device)
-    typer.echo(f"{len(codes):,} labelled points are in {out}" + (f", and a top view in {picture}" if picture else ""))
+    codes = tasks.predict(run, tile, out, preview=picture, units=units, columns=columns, passes=passes, device=device)
+    typer.echo(
+        f"The {len(codes):,} points and their classes are in {out}"
+        + (f", and a top view in {picture}" if picture else "")
+    )

@@ -6,6 +6,12 @@ from typing import Annotated
 import typer
 
 RunFolder = Annotated[Path, typer.Argument(help="The --out folder of pointattn train.")]
-Units = Annotated[str | None, typer.Option(help="metres, feet or degrees. Default: as the file's CRS says, or metres.")]
+Units = Annotated[
+    str | None,
+    typer.Option(help="metres, feet, centimetres, millimetres or degrees. Default: as the file's CRS says, or metres."),
+]
+Columns = Annotated[
+    str | None, typer.Option(help="Names the columns of text files, such as id,x,y,z,label. Default: their header.")
+]
 Passes = Annotated[int, typer.Option(help="How many differently cut blocks vote on each point.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]

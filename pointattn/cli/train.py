@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import typer
 from typer import Option
 
-from pointattn.cli.task_options import Device, Units
+from pointattn.cli.task_options import Columns, Device, Units
 
 
 def train(
@@ -26,6 +26,7 @@ def train(
         str | None, Option(help="Among returns,intensity,colour,normals, or none. Default: those in every file.")
     ] = None,
     units: Units = None,
+    columns: Columns = None,
     density: Annotated[float | None, Option(help="Thin denser tiles to so many points per m2. Default: 30.")] = None,
     validation: Annotated[float, Option(help="The share to hold out.")] = 0.1,
     device: Device = "auto",
@@ -49,6 +50,7 @@ def train(
         options=dict(map(_parse_option, option or [])),
         fields=None if fields is None else [name for name in fields.replace(",", " ").split() if name != "none"],
         units=units,
+        columns=columns,
         density=density,
         validation=validation,
         device=device,

@@ -31,6 +31,10 @@ def parse_classes(classes: str | Mapping[str, int | Sequence[int]]) -> Classes:
     return dict(pairs)
 
 
+def all_codes(classes: Classes) -> list[int]:
+    return [code for listed in classes.values() for code in listed]
+
+
 def to_labels(codes: np.ndarray, classes: Classes) -> np.ndarray:
     """Each code's class, counted from 0, or UNLABELLED for a code that no class lists."""
     labels = np.full(len(codes), UNLABELLED, np.int16)

@@ -2,7 +2,8 @@
 
 import re
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -27,18 +28,35 @@ SPELLINGS = {
 }
 
 
+@dataclass(frozen=True)
+class Points:
+    """Some points of a cloud. `kept`, (points in the file,) bool, says which, and the rest is as in `Cloud`."""
+
+    path: Path
+    xyz: np.ndarray
+    fields: dict[str, np.ndarray]
+    metres_per_unit: np.ndarray | None
+    geocentric: bool
+    kept: np.ndarray
+
+    def __len__(self) -> int:
+        return len(self.xyz)
+
+
 class Cloud(ABC):
     """The points of one file, in the file's order, and the means to write that file again with new classes.
 
     Attributes:
-        xyz: (points, 3) float64, as stored.
+        xyz: (points, 3) float64, as stored. Here and in the fields, a value that is not finite is unknown.
         fields: (points,) arrays: those of intensity, return_number, number_of_returns, red, green, blue and
             classification that the file has.
         metres_per_unit: along x, y and z, or None if the file does not say.
         geocentric: whether the axes are the Earth's, so that z does not point up.
+        noise_codes: the classes that mean noise in this format.
     """
 
     suffixes: ClassVar[tuple[str, ...]]
+    noise_codes: ClassVar[tuple[int, ...]] = ()
 
     def __init__(self, path: Path, columns: Mapping[str, Any]) -> None:
         self.path = path
@@ -46,13 +64,11 @@ class Cloud(ABC):
         self.metres_per_unit: np.ndarray | None = None
         self.fields = {name: np.asarray(column) for name, column in columns.items()}
         if "classification" in self.fields and self.fields["classification"].dtype.kind == "f":
-            self.fields["classification"] = np.nan_to_num(self.fields["classification"], nan=UNLABELLED)
+            codes = self.fields["classification"]
+            self.fields["classification"] = np.where(np.isfinite(codes), codes, UNLABELLED)
         for name, values in self.fields.items():
             if values.dtype.kind not in "uif":
                 raise ValueError(f"{name} does not hold numbers")
-            if values.dtype.kind == "f" and not np.isfinite(values).all():
-                row = int(np.argmin(np.isfinite(values)))
-                raise ValueError(f"{name} of point {row + 1} is {values[row]}")
         if missing := [axis for axis in "xyz" if axis not in self.fields]:
             raise ValueError(f"it has no {' or '.join(missing)} coordinate")
         check_point_count(len(self.fields["x"]))
@@ -60,6 +76,17 @@ class Cloud(ABC):
 
     def __len__(self) -> int:
         return len(self.xyz)
+
+    def marked_noise(self, learnt_codes: Collection[int] = ()) -> np.ndarray:
+        """(points,) bool: those that the file marks as noise. A code that a run learns is no such mark."""
+        return np.zeros(len(self), bool)
+
+    def without(self, noise: np.ndarray) -> Points:
+        """The points that have a position and are not among `noise`, (points,) bool."""
+        kept = np.isfinite(self.xyz).all(axis=1) & ~noise
+        rows = slice(None) if kept.all() else kept  # a slice copies nothing
+        fields = {name: values[rows] for name, values in self.fields.items()}
+        return Points(self.path, self.xyz[rows], fields, self.metres_per_unit, self.geocentric, kept)
 
     def check_output(self, target: Path, largest_code: int) -> None:
         """Raise unless `write` can store such codes at `target` and keep everything else."""
@@ -70,7 +97,10 @@ class Cloud(ABC):
 
     @abstractmethod
     def write(self, target: Path, codes: np.ndarray) -> None:
-        """Write the file again with `codes`, (points,) integers, as its classification."""
+        """Write the file again with `codes`, (points,) integers, as its classification.
+
+        Where a code is UNLABELLED, the point keeps the class that it has, if the file has classes.
+        """
 
 
 def match_columns(names: Iterable[str]) -> dict[str, int]:
@@ -85,3 +115,13 @@ def match_columns(names: Iterable[str]) -> dict[str, int]:
 def check_point_count(count: int) -> None:
     if count > MAX_POINTS:
         raise ValueError(f"it declares {count:,} points, and the limit is {MAX_POINTS:,} a file")
+
+
+def check_points_held(declared: int, held: int) -> None:
+    """Raise unless a file holds as many points as its header says."""
+    if held < declared:
+        raise ValueError(f"it is cut short: it holds {held:,} of its {declared:,} points")
+    if held > declared:
+        raise ValueError(
+            f"its header counts {declared:,} points, but it holds {held:,}: repair the count, or export the file again"
+        )

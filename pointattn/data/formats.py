@@ -2,7 +2,7 @@
 
 import csv
 import os
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 
 from pointattn.data.cloud import Cloud
@@ -12,14 +12,19 @@ from pointattn.data.text import TextCloud
 
 PathLike = str | os.PathLike[str]
 Paths = PathLike | Iterable[PathLike]
+Columns = str | Sequence[str]
 
 READERS: dict[str, Callable[[Path], Cloud]] = {
     suffix: reader for reader in (LasCloud, PlyCloud, TextCloud) for suffix in reader.suffixes
 }
 
 
-def read_cloud(path: PathLike) -> Cloud:
-    """Read a LAS, LAZ, COPC, PLY or column text file. A bad one raises a ValueError that names it and the cause."""
+def read_cloud(path: PathLike, columns: Columns | None = None) -> Cloud:
+    """Read a LAS, LAZ, COPC, PLY or column text file. A bad one raises a ValueError that names it and the cause.
+
+    Args:
+        columns: the names of a text file's columns, such as "id,x,y,z,label". Other formats name their own.
+    """
     path = Path(path)
     size = path.stat().st_size
     try:
@@ -29,6 +34,8 @@ def read_cloud(path: PathLike) -> Cloud:
             raise ValueError(f"a point cloud's name ends in one of {', '.join(READERS)}")
         if not size:
             raise ValueError("it is empty")
+        if columns is not None and path.suffix.lower() in TextCloud.suffixes:
+            return TextCloud(path, columns.split(",") if isinstance(columns, str) else list(columns))
         return READERS[path.suffix.lower()](path)
     except (ValueError, csv.Error) as error:
         raise ValueError(f"cannot read {path}: {error}") from error

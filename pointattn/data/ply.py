@@ -1,37 +1,40 @@
-"""PLY files, text and binary."""
+"""PLY files, text and binary. plyfile reads the values, and a copy is the input's bytes with the classes put in."""
 
+import io
+import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
-from numpy.lib import recfunctions
-from plyfile import PlyData, PlyElement, PlyListProperty, PlyParseError
+from plyfile import PlyData, PlyElement, PlyListProperty, PlyParseError, PlyProperty
 
-from pointattn.data.cloud import Cloud, match_columns
+from pointattn.data.classes import UNLABELLED
+from pointattn.data.cloud import Cloud, check_points_held, match_columns
+from pointattn.data.ply_header import EXTRA_TYPES, Header
 
 
 class PlyCloud(Cloud):
     suffixes = (".ply",)
 
     def __init__(self, path: Path) -> None:
+        with path.open("rb") as stream:
+            self._header = header = Header(stream)
+        # Not always named vertex: DALES has "testing".
+        found = [at for at, element in enumerate(header.elements) if "x" in match_columns(element.names)]
+        if not found:
+            raise ValueError("it has no element with x, y and z")
+        self._at = next((at for at in found if header.elements[at].name == "vertex"), found[0])
         try:
-            self._ply = PlyData.read(path)
-        except (PlyParseError, UnicodeDecodeError) as error:
-            raise ValueError(f"it is damaged, cut short or not a PLY file ({error})") from error
+            with _WithPlainHeader(path, header) as stream:
+                self._ply = PlyData.read(stream)
+        except (PlyParseError, UnicodeDecodeError, OverflowError) as error:
+            raise ValueError(f"it is damaged or cut short ({self._with_own_names(error)})") from error
         except MemoryError as error:
             raise ValueError(f"it declares more points than fit in memory ({error})") from error
-        # Not always named vertex: DALES has "testing".
-        elements = [element for element in self._ply if "x" in match_columns(element.data.dtype.names)]
-        if not elements:
-            raise ValueError("it has no element with x, y and z")
-        self._points = next((element for element in elements if element.name == "vertex"), elements[0])
-        vertices = self._points.data
-        names = vertices.dtype.names
-        self._names = {name: names[position] for name, position in match_columns(names).items()}
-        # PLY may be big-endian, which PyTorch and pandas are not.
-        columns = {
-            name: vertices[own].astype(vertices[own].dtype.newbyteorder("=")) for name, own in self._names.items()
-        }
-        super().__init__(path, columns)
+        self._points = self._ply.elements[self._at]
+        self._columns = match_columns(header.elements[self._at].names)
+        super().__init__(path, {name: self._values(column) for name, column in self._columns.items()})
+        self._check_nothing_follows()
 
     def check_output(self, target: Path, largest_code: int) -> None:
         super().check_output(target, largest_code)
@@ -40,19 +43,91 @@ class PlyCloud(Cloud):
             raise ValueError(f"class code {largest_code} does not fit {self.path}, whose classes are {stored.dtype}")
 
     def write(self, target: Path, codes: np.ndarray) -> None:
-        ply, old = self._ply, self._points
-        if "classification" in self._names:
-            vertices = np.array(old.data)
-            vertices[self._names["classification"]] = codes
+        header, properties = self._header.content, self._points.properties
+        column = self._columns.get("classification")
+        rows = np.arange(len(self)) if column is None else np.flatnonzero(codes != UNLABELLED)
+        if column is None:
+            header = self._header.with_property(self._header.elements[self._at], b"int classification")
+        offsets = self._widths(self._points, properties[:column])[rows]
+        edit = self._edit_text if self._ply.text else self._edit_binary
+        body = edit(rows, offsets, codes[rows], column is None)
+        with target.open("wb") as stream:
+            stream.writelines([header, body])
+
+    def _edit_text(self, rows: np.ndarray, offsets: np.ndarray, codes: np.ndarray, insert: bool) -> bytes:
+        lines = self._body().splitlines(keepends=True)
+        first = sum(element.count for element in self._ply.elements[: self._at])
+        for row, offset, code in zip((first + rows).tolist(), offsets.tolist(), codes.tolist(), strict=True):
+            line = lines[row]
+            start, end = list(re.finditer(rb"\S+", line))[offset - insert].span()
+            lines[row] = (line[:end] + b" " if insert else line[:start]) + b"%d" % code + line[end:]
+        return b"".join(lines)
+
+    def _edit_binary(self, rows: np.ndarray, offsets: np.ndarray, codes: np.ndarray, insert: bool) -> memoryview:
+        body = np.frombuffer(self._body(), np.uint8)
+        first = sum(self._widths(element, element.properties).sum() for element in self._ply.elements[: self._at])
+        widths = self._widths(self._points, self._points.properties)
+        positions = first + (widths.cumsum() - widths)[rows] + offsets
+        dtype = np.dtype("i4") if insert else self.fields["classification"].dtype
+        values = codes.astype(dtype.newbyteorder(self._ply.byte_order)).view(np.uint8)
+        if insert:
+            return np.insert(body, positions.repeat(dtype.itemsize), values).data
+        body = body.copy()
+        body[(positions[:, None] + np.arange(dtype.itemsize)).ravel()] = values
+        return body.data
+
+    def _body(self, skipped: int = 0) -> bytes:
+        with self.path.open("rb") as stream:
+            stream.seek(len(self._header.content) + skipped)
+            return stream.read()
+
+    def _values(self, column: int) -> np.ndarray:
+        values = self._points.data[f"p{column}"]
+        # PLY may be big-endian, which PyTorch and pandas are not.
+        values = values.astype(values.dtype.newbyteorder("="))
+        if (kind := self._header.elements[self._at].types[column]) in EXTRA_TYPES and not self._ply.text:
+            return values.view(EXTRA_TYPES[kind][1])
+        return values
+
+    def _widths(self, element: PlyElement, properties: Sequence[PlyProperty]) -> np.ndarray:
+        """(rows,): how many bytes these properties take in each row or, in a text file, how many words."""
+
+        def size(dtype: str) -> int:
+            return 1 if self._ply.text else np.dtype(dtype).itemsize
+
+        lists = [each for each in properties if isinstance(each, PlyListProperty)]
+        widths = np.full(element.count, sum(size(each.val_dtype) for each in properties if each not in lists))
+        for each in lists:
+            lengths = np.fromiter(map(len, element.data[each.name]), int, element.count)
+            widths += size(each.len_dtype) + size(each.val_dtype) * lengths
+        return widths
+
+    def _check_nothing_follows(self) -> None:
+        """plyfile stops at the declared count, so points beyond it would be passed over."""
+        if self._ply.text:
+            lines = sum(bool(line.strip(b" \t\0\x1a")) for line in self._body().splitlines())
+            surplus = lines - sum(element.count for element in self._ply)
         else:
-            vertices = recfunctions.append_fields(old.data, "classification", codes.astype(np.int32), usemask=False)
-        lists = [field for field in old.properties if isinstance(field, PlyListProperty)]
-        new = PlyElement.describe(
-            vertices,
-            old.name,
-            len_types={field.name: field.len_dtype for field in lists},
-            val_types={field.name: field.val_dtype for field in lists},
-            comments=old.comments,
-        )
-        elements = [new if element is old else element for element in ply]
-        PlyData(elements, ply.text, ply.byte_order, ply.comments, ply.obj_info).write(target)
+            rest = self._body(sum(self._widths(element, element.properties).sum() for element in self._ply))
+            surplus = len(rest) // self._points.data.dtype.itemsize if rest.strip(b" \t\r\n\0") else 0
+        check_points_held(len(self), len(self) + max(surplus, 0))
+
+    def _with_own_names(self, error: Exception) -> str:
+        """plyfile's message, which knows only the plain header's names."""
+        if (plain := getattr(error, "element", None)) is None:
+            return str(error)
+        element = self._header.elements[int(plain.name[1:]) - 1]
+        message = str(error).replace(repr(plain.name), repr(element.name))
+        return re.sub(r"'p(\d+)'", lambda match: repr(element.names[int(match[1])]), message)
+
+
+class _WithPlainHeader(io.BufferedReader):
+    """The file, with the plain header in place of its own. It is a real file, so plyfile can map it into memory."""
+
+    def __init__(self, path: Path, header: Header) -> None:
+        super().__init__(io.FileIO(path))
+        self.seek(len(header.content))
+        self._plain = io.BytesIO(header.plain)
+
+    def read(self, size: int | None = -1) -> bytes:
+        return self._plain.read(size) or super().read(size)

@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from pointattn.data.cloud import Cloud
+from pointattn.data.cloud import Points
+from pointattn.data.strays import surface_heights
 from pointattn.data.terrain import WINDOWS, occupied_cells, terrain_levels
 from pointattn.data.units import local_metres
 
@@ -38,12 +39,13 @@ class Scene:
     density: float
 
 
-def fields_of(cloud: Cloud) -> list[str]:
+def fields_of(cloud: Points) -> list[str]:
     """The optional inputs that a cloud has. LAS files hold zeros where nothing was recorded."""
     return [
         field
         for field, names in FIELD_COLUMNS.items()
-        if all(name in cloud.fields for name in names) and cloud.fields[names[-1]].any()
+        if all(name in cloud.fields for name in names)
+        and cloud.fields[names[-1]][np.isfinite(cloud.fields[names[-1]])].any()
     ]
 
 
@@ -57,23 +59,27 @@ def feature_count(fields: Sequence[str]) -> int:
     return HEIGHTS + sum(FIELD_WIDTHS[field] for field in fields)
 
 
-def make_scene(cloud: Cloud, fields: Sequence[str], units: str | None = None) -> Scene:
-    """Describe a cloud of at least one point. Fields that it lacks are left unknown."""
+def make_scene(cloud: Points, fields: Sequence[str], units: str | None = None, *, find_noise: bool = True) -> Scene:
+    """Describe at least one point. Fields that the cloud lacks, and values that are not finite, are left unknown."""
     xyz = local_metres(cloud, units)
     if (reach := max(xyz.max(), -xyz.min())) > MAX_EXTENT:
         raise ValueError(f"{cloud.path} has a point {reach:.3g} m from the others, and the limit is {MAX_EXTENT:.0e} m")
     cells, cell_of_point = occupied_cells(xyz)
     features = np.zeros((len(xyz), feature_count(fields)), np.float16)
-    for channel, level in enumerate(terrain_levels(xyz[:, 2], cells, cell_of_point).T):
+    bottoms, tops = surface_heights(xyz) if find_noise else (xyz[:, 2], xyz[:, 2])
+    for channel, level in enumerate(terrain_levels(bottoms, cells, cell_of_point).T):
         features[:, channel] = np.clip(xyz[:, 2] - level[cell_of_point], 0, MAX_HEIGHT)
     # The depth below the top tells a wall under its roof from a bush of the same height.
     top = np.full(len(cells), -np.inf)
-    np.maximum.at(top, cell_of_point, xyz[:, 2])
-    features[:, HEIGHTS - 1] = np.minimum(top[cell_of_point] - xyz[:, 2], MAX_HEIGHT)
+    np.maximum.at(top, cell_of_point, tops)
+    features[:, HEIGHTS - 1] = np.clip(top[cell_of_point] - xyz[:, 2], 0, MAX_HEIGHT)
     present = fields_of(cloud)
     for field, channels in field_channels(fields).items():
         if field in present:
-            features[:, channels] = ENCODERS[field](*(cloud.fields[name] for name in FIELD_COLUMNS[field]))
+            columns = [cloud.fields[name] for name in FIELD_COLUMNS[field]]
+            known = np.logical_and.reduce([np.isfinite(column) for column in columns])
+            if known.any():
+                features[known, channels] = ENCODERS[field](*(column[known] for column in columns))
     return Scene(xyz, features, len(xyz) / len(cells))
 
 
@@ -98,7 +104,7 @@ def _encode_intensity(intensity: np.ndarray) -> np.ndarray:
 def _encode_colour(*channels: np.ndarray) -> np.ndarray:
     """From -1 to 1, whether the file counts to 1, to 255 or to 65,535."""
     colour = np.stack(channels, axis=1, dtype=np.float32)
-    return colour * (2 / np.abs(colour).max()) - 1
+    return colour * (2 / (np.abs(colour).max() or 1)) - 1
 
 
 ENCODERS: dict = {"returns": _encode_returns, "intensity": _encode_intensity, "colour": _encode_colour}

@@ -12,12 +12,14 @@ from torch import Tensor
 from pointattn.data.blocks import block_inputs, partition, rotation, split_evenly
 from pointattn.data.classes import UNLABELLED
 from pointattn.data.scene import HEIGHTS, Scene, field_channels
+from pointattn.data.strips import misalign
 
 Sample = dict[str, Tensor]
 
 MAX_VALIDATION_BLOCKS = 256
 FIELD_DROPOUT = 0.1
 SPARSE_SHARE, MAX_SPARSENESS = 0.3, 4.0
+STRIP_SHARE, MAX_COPIES = 0.25, 3
 MAX_SCALE, TILT, FIELD_SHIFT = 1.2, 0.04, 0.15
 
 
@@ -38,6 +40,7 @@ class SceneSamples:
         labels: (points,) for each scene.
         density: denser scenes are thinned to this many points per square metre.
         validation: the share of each scene to hold out.
+        strips: whether some blocks imitate overlapping flight strips.
     """
 
     def __init__(
@@ -50,9 +53,10 @@ class SceneSamples:
         density: float,
         validation: float,
         seed: int,
+        strips: bool = True,
     ) -> None:
         self.scenes, self.labels, self.points, self.density, self.seed = scenes, labels, points, density, seed
-        self.channels = field_channels(fields)
+        self.channels, self.strips = field_channels(fields), strips
         held_out = [_validation_area(scene, label, validation) for scene, label in zip(scenes, labels, strict=True)]
         self.validation_rows = [np.flatnonzero(mask) for mask in held_out]
         self.layers = [
@@ -74,13 +78,17 @@ class SceneSamples:
         which = int(np.searchsorted(self.starts, centre, side="right")) - 1
         turn = rotation(random.uniform(0, 2 * math.pi)).numpy()
         layer = self.layers[which]
-        rows, scene = self._rectangle(layer, centre - self.starts[which], turn, random), layer.scene
+        in_strips = self.strips and random.random() < STRIP_SHARE
+        copies = int(random.integers(1, MAX_COPIES + 1)) if in_strips else 1
+        rows, scene = self._rectangle(layer, centre - self.starts[which], turn, copies, random), layer.scene
 
         scale = MAX_SCALE ** random.uniform(-1, 1)
         xyz = scene.xyz[rows] @ turn * (scale * random.choice([-1, 1]), scale, scale)
         xyz[:, 2] += xyz[:, :2] @ random.normal(0, TILT, 2)
         features = scene.features[rows].astype(np.float32)
         features[:, :HEIGHTS] *= scale
+        if in_strips:
+            misalign(xyz, features, self.density, random)
         for field, channels in self.channels.items():
             if random.random() < FIELD_DROPOUT:  # the network learns to do without, for files that lack the field
                 features[:, channels] = 0
@@ -99,16 +107,21 @@ class SceneSamples:
                     batches.append(_sample(scene.xyz[chosen], scene.features[chosen], labels[chosen]))
         return [batch for batch in batches if (batch["labels"] != UNLABELLED).any()]
 
-    def _rectangle(self, layer: _Layer, centre: int, turn: np.ndarray, random: np.random.Generator) -> np.ndarray:
-        """The rows of a block like those that `partition` cuts, sometimes sparser, as another survey would be."""
-        tree, thinning = layer.tree, max(1.0, layer.density / self.density)
+    def _rectangle(
+        self, layer: _Layer, centre: int, turn: np.ndarray, copies: int, random: np.random.Generator
+    ) -> np.ndarray:
+        """The rows of a block like those that `partition` cuts, sometimes sparser, as another survey would be.
+
+        It is cut from a scene that holds each point `copies` times.
+        """
+        tree, thinning = layer.tree, max(1.0, copies * layer.density / self.density)
         if random.random() < SPARSE_SHARE:
             thinning *= MAX_SPARSENESS ** random.random()
-        count = min(round(self.points * thinning), tree.n)
+        count = min(math.ceil(round(self.points * thinning) / copies), tree.n)
         near = np.atleast_1d(tree.query(tree.data[centre], min(count * 3 // 2, tree.n))[1])
         offsets = (tree.data[near] - tree.data[centre]) @ turn[:2, :2] * (1, 2 ** random.uniform(-1, 1))
         inside = near[np.argpartition(np.abs(offsets).max(axis=1), count - 1)[:count]]
-        return layer.rows[np.resize(random.permutation(inside), self.points)]
+        return layer.rows[np.resize(random.permutation(np.tile(inside, copies)), self.points)]
 
 
 def _deal_layers(scene: Scene, labels: np.ndarray, rows: np.ndarray, points: int, density: float) -> Iterator[_Layer]:

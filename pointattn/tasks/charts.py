@@ -16,7 +16,7 @@ from pointattn.files import atomic_path
 from pointattn.lettering import literal_text
 
 MAX_PIXELS = 1200
-MAX_ANNOTATED_CLASSES = 16
+MAX_ANNOTATED_CLASSES, MAX_LEGEND_ROWS = 16, 32
 USUAL_COLOURS = {"ground": "#d9b779", "vegetation": "#1b7837", "building": "#c8372d", "water": "#2c7fb8"}
 OTHER_COLOURS = ("#56b4e9", "#7b3294", "#f0e442", "#333333", "#e78ac3", "#ff7f00", "#66c2a5", "#999999", "#08306b")
 
@@ -54,23 +54,32 @@ def draw_confusion(scores: dict[str, Any], target: Path) -> None:
                 axes.text(column, row, f"{share:.1f}", ha="center", va="center", color="w" if share > 50 else "k")
 
 
-def draw_top_view(xyz: np.ndarray, labels: np.ndarray, names: Sequence[str], title: str, target: Path) -> None:
-    """Each pixel shows the class of its highest point. `xyz` is in metres."""
+def draw_top_view(
+    xyz: np.ndarray, metres: np.ndarray, labels: np.ndarray, names: Sequence[str], title: str, target: Path
+) -> None:
+    """Each pixel shows the class of its highest point. `xyz` is in map coordinates, and `metres` sets the shape."""
     spare = iter([*OTHER_COLOURS, *matplotlib.color_sequences["tab20"] * len(names)])
     colours = np.array([to_rgb(USUAL_COLOURS.get(name.lower()) or next(spare)) for name in names] + [(1, 1, 1)])
     with _chart(target, 9, 7.5) as figure:
         axes = figure.subplots()
         if len(xyz):
-            raster, extent = _highest_labels(xyz, labels)
-            axes.imshow(colours[raster], origin="lower", extent=extent, interpolation="nearest")
-        axes.set(title=title, xlabel="x (m)", ylabel="y (m)")
+            raster, edges = _highest_labels(metres, labels)
+            spans = np.ptp(metres[:, :2], axis=0)
+            unit = np.divide(np.ptp(xyz[:, :2], axis=0), spans, out=np.ones(2), where=spans > 0)
+            (left, bottom), (right, top) = xyz[0, :2] + (edges - metres[0, :2]) * unit
+            extent, aspect = (left, right, bottom, top), unit[0] / unit[1]
+            axes.imshow(colours[raster], origin="lower", extent=extent, aspect=aspect, interpolation="nearest")
+        axes.set(title=title, xlabel="x", ylabel="y")
+        axes.ticklabel_format(style="plain", useOffset=False)
+        axes.tick_params(axis="x", labelrotation=90)
         shares = 100 * np.bincount(labels, minlength=len(names)) / max(len(labels), 1)
         entries = [f"{share:.1f}% {name}" for name, share in zip(names, shares, strict=True)]
-        figure.legend([Patch(color=colour) for colour in colours[:-1]], entries, loc="outside right upper")
+        patches, columns = [Patch(color=colour) for colour in colours[:-1]], 1 + len(names) // MAX_LEGEND_ROWS
+        axes.legend(patches, entries, loc="upper left", bbox_to_anchor=(1, 1), ncols=columns)
 
 
-def _highest_labels(xyz: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, tuple[float, float, float, float]]:
-    """A raster of labels, -1 where there is no point, and its edges. Stray points do not widen it."""
+def _highest_labels(xyz: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A raster of labels, -1 where there is no point, and its two corners. Stray points do not widen it."""
     low, high = np.quantile(xyz[:: 1 + len(xyz) // 100_000, :2], [0.001, 0.999], axis=0)
     low, size = low - 0.02 * (high - low), np.maximum(1.04 * (high - low), 1e-3)
     pixel = max(size.max() / MAX_PIXELS, np.sqrt(3 * size.prod() / len(xyz)))
@@ -82,7 +91,7 @@ def _highest_labels(xyz: np.ndarray, labels: np.ndarray) -> tuple[np.ndarray, tu
     np.maximum.at(top, flat, z)
     visible = z == top[flat]
     raster[flat[visible]] = labels[inside][visible]
-    return raster.reshape(shape[::-1]), (0, shape[0] * pixel, 0, shape[1] * pixel)
+    return raster.reshape(shape[::-1]), np.array([low, low + shape * pixel])
 
 
 @contextmanager
@@ -90,4 +99,4 @@ def _chart(target: Path, width: float, height: float) -> Iterator[Figure]:
     with matplotlib.rc_context(literal_text()), atomic_path(target) as path:
         figure = Figure(figsize=(width, height), dpi=130, layout="constrained")
         yield figure
-        figure.savefig(path, format="png")
+        figure.savefig(path, format="png", bbox_inches="tight")  # the layout alone may cut off a map's labels

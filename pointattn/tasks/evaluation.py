@@ -8,11 +8,11 @@ import numpy as np
 import torch
 
 from pointattn.data.classes import UNLABELLED, to_labels
-from pointattn.data.formats import PathLike, Paths, as_paths, find_clouds, read_cloud
+from pointattn.data.formats import Columns, PathLike, Paths, as_paths, find_clouds, read_cloud
 from pointattn.data.shapes import ShapeSet, holds_shapes, read_shapes
 from pointattn.files import make_writable_folder
 from pointattn.tasks.charts import draw_confusion
-from pointattn.tasks.inference import DEFAULT_PASSES, MAX_PASSES, label_scene, label_shapes
+from pointattn.tasks.inference import DEFAULT_PASSES, MAX_PASSES, label_scene, label_shapes, points_to_label
 from pointattn.tasks.problems import class_codes
 from pointattn.tasks.recipes import check_range
 from pointattn.tasks.run import Run, RunConfig, load_run, write_json
@@ -27,6 +27,7 @@ def evaluate(
     out: PathLike | None = None,
     *,
     units: str | None = None,
+    columns: Columns | None = None,
     passes: int = DEFAULT_PASSES,
     device: str = "auto",
 ) -> dict[str, Any]:
@@ -35,7 +36,7 @@ def evaluate(
     Args:
         run: a run folder.
         out: a folder for scores.json and confusion.png, if they are wanted.
-        units, passes: as for `predict`.
+        units, columns, passes: as for `predict`.
 
     Returns:
         The content of scores.json. Scores are in per cent.
@@ -53,7 +54,9 @@ def evaluate(
         raise ValueError(f"{run} was trained for {config.task}, and {paths[0]} is data for {task}")
     folder = None if out is None else make_writable_folder(out)
 
-    metrics, extra = make_metrics(len(config.classes)), {}
+    metrics = make_metrics(len(config.classes))
+    skipped = {"noise": 0, "no_position": 0, "other_class": 0}
+    extra: dict[str, Any] = {} if shapes else {"skipped": skipped}
     if shapes:
         _check_shapes(shapes, config)
         true = [shape.labels for shape in shapes.shapes]
@@ -62,7 +65,7 @@ def evaluate(
             parts = [config.category_parts[shape.category] for shape in shapes.shapes]
             ious = [instance_iou(*pair, own) for pair, own in zip(pairs, parts, strict=True)]
             extra["instance_mean_iou"] = round(float(np.mean(ious)), 4)
-    for predicted, labels in pairs if shapes else _scene_pairs(loaded, files, units, passes):
+    for predicted, labels in pairs if shapes else _scene_pairs(loaded, files, units, columns, passes, skipped):
         metrics.update(torch.from_numpy(predicted), torch.from_numpy(labels).long())
 
     scores = {"format_version": FORMAT_VERSION, "task": task, "data": list(map(str, files)), **extra}
@@ -74,14 +77,21 @@ def evaluate(
 
 
 def _scene_pairs(
-    run: Run, files: list[Path], units: str | None, passes: int
+    run: Run, files: list[Path], units: str | None, columns: Columns | None, passes: int, skipped: dict[str, int]
 ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Each file's predicted and true classes. It counts the points that are not scored in `skipped`."""
     scored = False
-    for cloud in map(read_cloud, files):
-        labels = to_labels(class_codes(cloud), run.config.classes)
+    for file in files:
+        cloud = read_cloud(file, columns)
+        points = points_to_label(run, cloud)
+        labels = to_labels(class_codes(points), run.config.classes)
+        unplaced = int(np.count_nonzero(~np.isfinite(cloud.xyz).all(axis=1)))
+        skipped["noise"] += len(cloud) - len(points) - unplaced
+        skipped["no_position"] += unplaced
+        skipped["other_class"] += int(np.count_nonzero(labels == UNLABELLED))
         if (labels != UNLABELLED).any():
             scored = True
-            yield label_scene(run, cloud, units, passes), labels
+            yield label_scene(run, points, units, passes), labels
     if not scored:
         raise ValueError(f"there is nothing to score: no point has a code of the run's classes, {run.config.classes}")
 

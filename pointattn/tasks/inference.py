@@ -12,13 +12,13 @@ from torch import Tensor
 from torch.utils.data import default_collate
 
 from pointattn.data.blocks import blend_weights, block_inputs, partition, rotation
-from pointattn.data.cloud import Cloud
-from pointattn.data.scene import Scene, fields_of, make_scene
+from pointattn.data.classes import all_codes
+from pointattn.data.cloud import Cloud, Points
+from pointattn.data.scene import fields_of, make_scene
 from pointattn.data.scene_samples import Sample
 from pointattn.data.shape_samples import cover, shape_sample
 from pointattn.data.shapes import Shape
-from pointattn.data.terrain import occupied_cells
-from pointattn.data.units import FOOT
+from pointattn.data.units import check_metres, report_assumed_metres
 from pointattn.tasks.run import Run, RunConfig, uses_bfloat16
 
 DEFAULT_PASSES, MAX_PASSES = 3, 32
@@ -39,15 +39,20 @@ def classify(network: torch.nn.Module, config: RunConfig, batch: Sample) -> Tens
     return logits
 
 
+def points_to_label(run: Run, cloud: Cloud) -> Points:
+    return cloud.without(cloud.marked_noise(all_codes(run.config.classes)))
+
+
 @torch.inference_mode()
-def label_scene(run: Run, cloud: Cloud, units: str | None, passes: int) -> np.ndarray:
+def label_scene(run: Run, cloud: Points, units: str | None, passes: int) -> np.ndarray:
     """(points,) classes, counted from 0. Each pass turns the scene and cuts it into other blocks."""
     config = run.config
     if not len(cloud):
         return np.zeros(0, np.int64)
     scene = make_scene(cloud, config.fields, units)
     if units is None and cloud.metres_per_unit is None:
-        _check_not_feet(cloud, scene, config)
+        check_metres(cloud.path, scene.xyz, config.density, config.points)
+        report_assumed_metres([cloud.path])
     if missing := [field for field in config.fields if field not in fields_of(cloud)]:
         log.warning("%s has no %s, which the network can use: labelling without.", cloud.path, " or ".join(missing))
     xyz, features = (torch.from_numpy(array).to(run.device) for array in (scene.xyz, scene.features))
@@ -81,19 +86,6 @@ def label_shapes(run: Run, shapes: Sequence[Shape]) -> Iterator[np.ndarray]:
             else:
                 votes += shares.sum(dim=0)
         yield _decide(votes)
-
-
-def _check_not_feet(cloud: Cloud, scene: Scene, config: RunConfig) -> None:
-    """Feet read as metres give confident and wrong labels. All that gives them away is an elevenfold lower density."""
-    if len(cloud) < config.points or scene.density > config.density / 2:
-        return
-    as_feet = len(cloud) / len(occupied_cells(scene.xyz * FOOT)[0])
-    if as_feet < 2 * config.density:
-        raise ValueError(
-            f"{cloud.path} names no unit, and may be in feet: that makes {as_feet:.1f} points per square metre and "
-            f"metres make {scene.density:.1f}, where the run was trained for {config.density:.1f}. "
-            "Say which with --units feet or --units metres"
-        )
 
 
 def _batch_size(run: Run) -> int:

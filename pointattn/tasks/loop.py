@@ -1,5 +1,6 @@
 """The Lightning side of training. Each of its epochs is a round of steps, then validation and a checkpoint."""
 
+import io
 import logging
 import math
 import os
@@ -146,8 +147,10 @@ class _SafeCheckpoints(TorchCheckpointIO):
     """Lightning's own writes through the system's temporary folder, which is not atomic across file systems."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
+        content = io.BytesIO()  # in memory first, because torch hides the cause of a failed write
+        torch.save(checkpoint, content)
         with atomic_path(path) as partial:
-            torch.save(checkpoint, partial)
+            partial.write_bytes(content.getbuffer())
 
     def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
         try:

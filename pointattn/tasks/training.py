@@ -13,8 +13,9 @@ import torch
 
 from pointattn import models
 from pointattn.data.classes import parse_classes
-from pointattn.data.formats import PathLike, Paths, as_paths
+from pointattn.data.formats import Columns, PathLike, Paths, as_paths
 from pointattn.data.shapes import holds_shapes, read_shapes
+from pointattn.data.units import report_assumed_metres
 from pointattn.files import make_writable_folder
 from pointattn.profiling.machine import choose_device
 from pointattn.tasks.problems import Problem, scene_problem, shape_problem
@@ -40,6 +41,7 @@ def train(
     options: Mapping[str, Any] | None = None,
     fields: Sequence[str] | None = None,
     units: str | None = None,
+    columns: Columns | None = None,
     density: float | None = None,
     validation: float = 0.1,
     device: str = "auto",
@@ -51,12 +53,13 @@ def train(
     Args:
         data: labelled scenes (files, or folders of them), or a shape data set.
         out: the run folder.
-        classes: for scenes, "ground=2,vegetation=3+4+5" or such a mapping. By default each code is a class.
+        classes: for scenes, "ground=2,vegetation=3+4+5" or such a mapping. By default each code is a class,
+            except those that mean noise in LAS.
         recipe: "small" (the default on a CPU), "full" (on a GPU), or the theses' "lu" and "tang".
         steps, epochs, batch_size, points, learning_rate: replace the recipe's. The batch size is per device.
         options: for `models.create`, such as {"hard": True}.
         fields: among "returns", "intensity", "colour" and "normals". By default, those that every file has.
-        units: "metres", "feet" or "degrees". By default, what each file's CRS says, else metres.
+        units, columns: as for `predict`.
         density: denser scenes are thinned to this many points per square metre. By default, at most 30.
         validation: the share to hold out, from 0 to 0.5.
         devices: how many GPUs, or CPU processes, train together.
@@ -68,20 +71,24 @@ def train(
     check_range("density", 1 if density is None else density, 0.01, 1_000_000)
     check_range("devices", devices, 1, torch.cuda.device_count() - (target.index or 0) if target.type == "cuda" else 64)
     shapes = read_shapes(paths, "train") if any(map(holds_shapes, paths)) else None
-    if shapes and (classes or units or density):
-        raise ValueError("classes, units and density are for scenes, and this is a shape data set")
+    if shapes and (classes or units or columns or density):
+        raise ValueError("classes, units, columns and density are for scenes, and this is a shape data set")
     task = shapes.task if shapes else "segmentation"
     name = recipe or ("full" if target.type == "cuda" else "small")
     changes = {"steps": steps, "epochs": epochs, "batch_size": batch_size, "points": points}
     plan = choose_recipe(name, model, task, dict(options or {}), learning_rate=learning_rate, **changes)
 
     sampling: dict[str, Any] = {"points": plan.points, "validation": validation, "seed": seed}
+    settings: dict[str, Any] = {"validation": validation, "seed": seed, "devices": devices}
     if shapes:
         problem = shape_problem(shapes, fields, plan.balanced, **sampling)
     else:
-        problem = scene_problem(paths, parsed, fields, units, density, **sampling)
+        settings["robust"] = _is_robust(out)
+        problem = scene_problem(
+            paths, parsed, fields, units, density, columns=columns, robust=settings["robust"], **sampling
+        )
     plan = replace(plan, points=problem.samples.points, steps=count_steps(plan, problem.samples.per_epoch, devices))
-    config = _configure(model, task, problem, plan, validation=validation, seed=seed, devices=devices)
+    config = _configure(model, task, problem, plan, **settings)
     with _claim_folder(out, config), torch.random.fork_rng(devices=[]):
         if (out / WEIGHTS).exists():
             _say(f"{out} already holds this training, finished.")
@@ -93,11 +100,21 @@ def train(
         network = models.from_dict(config.network)
         if recipe is None and name == "small":
             _say("Training on the CPU, so at a smaller size: --recipe full gives the size that a GPU trains.")
+        report_assumed_metres(problem.unitless)
         _say(_describe(model, network, config, plan))
         fit(network, problem.samples, config, plan, out, target)
         save_weights(network, out)
         (out / CHECKPOINT).unlink()
         return load_run(out, device)
+
+
+def _is_robust(out: Path) -> bool:
+    """New trainings are. One that an earlier release began goes on with the inputs that it had."""
+    return RunConfig.load(out).training.get("robust", False) if _holds_weights(out) else True
+
+
+def _holds_weights(out: Path) -> bool:
+    return any((out / name).exists() for name in (WEIGHTS, CHECKPOINT))
 
 
 def _configure(model: str, task: str, problem: Problem, plan: Recipe, **settings: Any) -> RunConfig:
@@ -130,7 +147,8 @@ def _claim_folder(out: Path, config: RunConfig) -> Iterator[None]:
     try:
         with held:
             _check_same_training(out, config)
-            config.save(out)
+            if not _holds_weights(out):
+                config.save(out)
             yield
     finally:
         lock.unlink(missing_ok=True)
@@ -141,7 +159,7 @@ def _check_same_training(out: Path, config: RunConfig) -> None:
     if any((out / name).exists() for name in FILES):
         before, now = (_settings(each) for each in (RunConfig.load(out), config))
         changed = [name for name in now if before.get(name) != now[name]]
-        if changed and any((out / name).exists() for name in (WEIGHTS, CHECKPOINT)):
+        if changed and _holds_weights(out):
             raise ValueError(
                 f"{out} holds another training, whose {changed[0]} is {before.get(changed[0])} and not "
                 f"{now[changed[0]]}. Choose another --out, or delete that folder"
@@ -151,7 +169,7 @@ def _check_same_training(out: Path, config: RunConfig) -> None:
 def _settings(config: RunConfig) -> dict[str, Any]:
     flat: dict[str, Any] = asdict(config) | {"classes": list(config.classes.items())}
     network, training = flat.pop("network"), flat.pop("training")
-    return flat | training | network
+    return flat | training | {"robust": training.get("robust", False)} | network
 
 
 def _describe(model: str, network: torch.nn.Module, config: RunConfig, plan: Recipe) -> str:

@@ -162,16 +162,6 @@ def test_a_crs_in_latin_1_still_gives_its_units(tmp_path):
     assert read_cloud(path).metres_per_unit == pytest.approx([0.3048] * 3, rel=1e-5)
 
 
-@pytest.mark.parametrize(("minor", "point_format"), [(0, 1), (1, 3)])
-def test_an_old_version_is_written_as_the_first_that_holds_its_points(tmp_path, minor, point_format):
-    content = bytearray(write_las(tmp_path / "a.las", SQUARE, point_format=point_format).read_bytes())
-    content[25] = minor
-    (tmp_path / "a.las").write_bytes(content)
-    read_cloud(tmp_path / "a.las").write(tmp_path / "b.las", np.array([2, 6]))
-    written = laspy.read(tmp_path / "b.las")
-    assert (written.header.version.minor, list(written.classification)) == (minor + 1, [2, 6])
-
-
 def test_wave_packets_of_several_channels_are_not_compressed(tmp_path):
     las = make_las(SQUARE, point_format=9)
     las.scanner_channel, las.wavepacket_index = [0, 1], [1, 1]

@@ -1,3 +1,5 @@
+import struct
+
 import numpy as np
 import pytest
 from plyfile import PlyData, PlyElement
@@ -49,3 +51,61 @@ def test_the_points_need_not_be_named_vertex(tmp_path):
     (tmp_path / "a.ply").write_bytes((tmp_path / "a.ply").read_bytes().replace(b"element vertex", b"element testing"))
     read_cloud(tmp_path / "a.ply").write(tmp_path / "b.ply", np.array([1, 2, 8]))
     assert PlyData.read(tmp_path / "b.ply")["testing"]["sem_class"].tolist() == [1, 2, 8]
+
+
+def odd_ply(storage, labels, *, magic=b"ply", newline=b"\n", label_type="int64", declared=3):
+    """A camera, then points with a list before their label and a 64-bit time, under a header that is not ASCII."""
+    lines = [magic, b"format %s 1.0" % storage.encode(), "comment levé aérien".encode(), b"obj_info H\xf6he"]
+    lines += [b"element camera 1", b"property list uchar short view", b"element vertex %d" % declared]
+    lines += [b"property double x", b"property float y", b"property float z", b"property uint64 dur\xe9e"]
+    lines += [b"property list uchar short near"]
+    if labels:
+        lines.append(
+            b"property int classification" if label_type is None else b"property %s label" % label_type.encode()
+        )
+    rows = [("Bh", 1, 7)]
+    for row, x in enumerate([0.1, float("nan"), 2.5]):
+        form = "dffQB" + "h" * (row + 1) + ("i" if label_type is None else "q") * bool(labels)
+        rows.append((form, x, 0.5, -1.25, 2**63 + 1, row + 1, *range(row + 1), *labels[row : row + 1]))
+    if storage == "ascii":
+        body = b"".join(" ".join(map(str, values)).encode() + newline for _, *values in rows)
+    else:
+        body = b"".join(struct.pack(("<" if "little" in storage else ">") + form, *values) for form, *values in rows)
+    return newline.join([*lines, b"end_header", b""]) + body
+
+
+STORAGES = ["ascii", "binary_little_endian", "binary_big_endian"]
+
+
+@pytest.mark.parametrize("storage", STORAGES)
+@pytest.mark.parametrize("spelling", [{}, {"magic": b"ply "}, {"newline": b"\r\n"}, {"newline": b"\r"}], ids=str)
+def test_a_copy_differs_in_its_classes_alone(tmp_path, storage, spelling):
+    (tmp_path / "a.ply").write_bytes(odd_ply(storage, [2, 9, 6], **spelling))
+    cloud = read_cloud(tmp_path / "a.ply")
+    assert cloud.fields["classification"].tolist() == [2, 9, 6]
+    assert cloud.without(cloud.marked_noise()).xyz.tolist() == [[0.1, 0.5, -1.25], [2.5, 0.5, -1.25]]
+    cloud.write(tmp_path / "b.ply", np.array([300, -1, 5]))
+    assert (tmp_path / "b.ply").read_bytes() == odd_ply(storage, [300, 9, 5], **spelling)
+
+    (tmp_path / "a.ply").write_bytes(odd_ply(storage, [], **spelling))
+    read_cloud(tmp_path / "a.ply").write(tmp_path / "b.ply", np.array([300, -1, 5]))
+    assert (tmp_path / "b.ply").read_bytes() == odd_ply(storage, [300, -1, 5], label_type=None, **spelling)
+
+
+@pytest.mark.parametrize("options", [{"text": True}, {"byte_order": "<"}], ids=str)
+@pytest.mark.parametrize("declared", [0, 2])
+def test_a_header_that_counts_too_few_is_refused_with_both_counts(tmp_path, options, declared):
+    path = tmp_path / "a.ply"
+    PlyData([PlyElement.describe(write_mesh(path), "vertex")], **options).write(path)
+    path.write_bytes(path.read_bytes().replace(b"vertex 3", b"vertex %d" % declared))
+    with pytest.raises(ValueError, match=f"counts {declared} points, but it holds 3"):
+        read_cloud(path)
+
+
+def test_an_error_names_the_files_own_property(tmp_path):
+    (tmp_path / "a.ply").write_bytes(odd_ply("ascii", [2, 9, 6], label_type="int128"))
+    with pytest.raises(ValueError, match="property label has the type int128"):
+        read_cloud(tmp_path / "a.ply")
+    (tmp_path / "a.ply").write_bytes(odd_ply("ascii", [2, 9, "roof"]))
+    with pytest.raises(ValueError, match="'vertex': row 2: property 'label'"):
+        read_cloud(tmp_path / "a.ply")

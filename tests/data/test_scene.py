@@ -1,3 +1,5 @@
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -11,6 +13,11 @@ from pointattn.data.scene_samples import SceneSamples
 from tests.surveys import make_las, village
 
 FIELDS = ["returns", "intensity", "colour"]
+
+
+def read_points(path):
+    cloud = read_cloud(path)
+    return cloud.without(cloud.marked_noise())
 
 
 def heights(xyz):
@@ -35,11 +42,36 @@ def test_heights_see_a_roof_but_not_the_slope_or_low_noise():
     assert (heights(xyz)[2:, 2:] == 6 * roof[2:, None]).all()
 
 
-def test_heights_do_not_depend_on_the_patches_or_on_a_distant_point(monkeypatch):
+@pytest.mark.parametrize("sparse_cells", [0, 300])
+def test_heights_do_not_depend_on_the_patches_or_on_a_distant_point(monkeypatch, sparse_cells):
     xyz = hillside()[0] + np.random.default_rng(0).normal(0, 0.3, (120 * 120, 3))
     whole = heights(xyz)
     monkeypatch.setattr(terrain, "PATCH", 32)
+    monkeypatch.setattr(terrain, "SPARSE_PATCH_CELLS", sparse_cells)
     assert (heights(np.vstack([xyz, [5e6, -5e6, 0]]))[:-1] == whole).all()
+
+
+@given(st.integers(0, 99), st.integers(1, 900), st.sampled_from([20, 200]))
+def test_scattered_cells_get_the_heights_that_a_raster_gives(seed, count, side):
+    xyz = np.random.default_rng(seed).uniform(0, (side, side, 40), (count, 3))
+    with mock.patch.object(terrain, "SPARSE_PATCH_CELLS", 0):
+        expected = heights(xyz)
+    assert (heights(xyz) == expected).all()
+
+
+def test_scattered_points_need_no_raster_of_their_area(monkeypatch):
+    monkeypatch.setattr(terrain, "ndimage", None)
+    assert np.isfinite(heights(np.random.default_rng(0).uniform(0, 25_000, (5000, 3)))).all()
+
+
+def test_an_unknown_value_is_zero_and_moves_no_other(tmp_path):
+    make_las(*village()).write(tmp_path / "a.las")
+    points = read_points(tmp_path / "a.las")
+    expected = make_scene(points, FIELDS).features[:, HEIGHTS:]
+    for row, name in enumerate(("number_of_returns", "intensity", "green")):
+        points.fields[name] = np.where(np.arange(len(points)) == row, np.nan, points.fields[name])
+    expected[0, :3] = expected[1, 3] = expected[2, 4:] = 0
+    np.testing.assert_allclose(make_scene(points, FIELDS).features[:, HEIGHTS:], expected, rtol=0, atol=1e-3)
 
 
 def test_features_do_not_depend_on_a_surveys_scales(tmp_path):
@@ -48,7 +80,7 @@ def test_features_do_not_depend_on_a_surveys_scales(tmp_path):
     las.intensity = las.intensity**2
     las.red, las.green, las.blue = las.red * 256, las.green * 256, las.blue * 256
     las.write(tmp_path / "b.las")
-    first, second = (make_scene(read_cloud(tmp_path / name), FIELDS).features for name in ("a.las", "b.las"))
+    first, second = (make_scene(read_points(tmp_path / name), FIELDS).features for name in ("a.las", "b.las"))
     assert (first == second).all()
     assert (first[:, HEIGHTS:].std(axis=0)[[0, 2, 3, 4]] > 0.4).all()
 
@@ -57,7 +89,7 @@ def test_fields_of_zeros_count_as_missing(tmp_path):
     las = make_las(*village())
     las.red = las.green = las.blue = las.intensity = np.zeros(len(las), int)
     las.write(tmp_path / "a.las")
-    cloud = read_cloud(tmp_path / "a.las")
+    cloud = read_points(tmp_path / "a.las")
     assert fields_of(cloud) == ["returns"]
     assert not make_scene(cloud, FIELDS).features[:, -4:].any()
 

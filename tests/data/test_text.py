@@ -28,9 +28,9 @@ SAVED = {
 }
 
 
-def read_text(folder, text):
-    (folder / "a.csv").write_bytes(text.encode())
-    return read_cloud(folder / "a.csv")
+def read_text(folder, text, columns=None, name="a.csv"):
+    (folder / name).write_bytes(text.encode())
+    return read_cloud(folder / name, columns)
 
 
 @pytest.mark.parametrize("text", SAVED.values(), ids=SAVED)
@@ -70,7 +70,10 @@ def test_a_header_alone_is_a_cloud_of_no_points(tmp_path):
         ("x;y;z\n1.234,5;2,5;3\n", "line 2: x is '1.234,5'"),
         ("x;y;z;intensity\n1,5;2,5;3;1.234\n", "line 2: intensity is '1.234'"),
         ("x,y,z\n1,5,2,5,3,5\n", "more cells than the 3"),
-        ("x,y,z\n1,2,inf\n", "z of point 1 is inf"),
+        ("1,0.5,2.5,3\n2,0.6,2.4,3\n3,0.7,2.1,3\n", "point numbers.*--columns"),
+        ("907 10.5 2 3\n15 10.6 2 3\n44 10.7 2 3\n", "point numbers.*--columns"),
+        ("0;500;200;3\n1;600;200;3\n2;700;200;3\n", "point numbers.*--columns"),
+        ("P1,0.5,2.5,3\nP2,0.6,2.4,3\n", "--columns"),
         ("id,east,north,up\n1,2,3,4\n", "must name the columns x, y and z"),
         ("x,y,z,X\n1,2,3,4\n", "two columns named x"),
         ("x y z scan angle class intensity\n1 2 3 -5 2 900\n", "7 words above 6 columns"),
@@ -88,3 +91,71 @@ def test_what_is_unclear_is_refused_with_its_cause(tmp_path, text, cause):
 def test_gaps_among_the_classes_are_unlabelled_points(tmp_path):
     cloud = read_text(tmp_path, "x,y,z,class\n1,2,3,6\n1,2,3,\n1,2,3,NaN\n")
     assert cloud.fields["classification"].tolist() == [6, -1, -1]
+
+
+def test_a_grid_of_whole_coordinates_is_no_list_of_point_numbers(tmp_path):
+    assert len(read_text(tmp_path, "".join(f"{x} {y} 0.5 9\n" for y in range(3) for x in range(3)))) == 9
+
+
+@pytest.mark.parametrize("above", ["", "Survey 7\n", "name;east;north;up;kind\n", "name;x;y;z;kind\n"])
+def test_columns_can_be_named(tmp_path, above):
+    text = above + "P1;1,5;2,5;3;{}\nP2;4,5;5,5;6;{}\n"
+    cloud = read_text(tmp_path, text.format(2, 6), "id, X, Y, Z, label")
+    assert (cloud.xyz.tolist(), cloud.fields["classification"].tolist()) == ([[1.5, 2.5, 3], [4.5, 5.5, 6]], [2, 6])
+    cloud.write(tmp_path / "b.csv", np.array([5, 9]))
+    assert (tmp_path / "b.csv").read_text() == text.format(5, 9)
+
+
+@pytest.mark.parametrize(
+    ("text", "columns", "cause"),
+    [
+        ("1 2 3\n", "x,y,label", "must name x, y and z"),
+        ("1 2 3\n", "x,y,z,label", "names 4 columns, and line 1 has 3"),
+        ("x y z\n1 2 3\n", "x,y,z,label", "names 4 columns, and it has 3"),
+        ("1 2 3\n", "id,x,y,z", "no numbers where --columns"),
+        ("id,x,y,z\n1,2,3,4\n", "x,y,z", "elsewhere than --columns"),
+    ],
+)
+def test_names_that_do_not_fit_the_columns_are_refused(tmp_path, text, columns, cause):
+    with pytest.raises(ValueError, match=cause):
+        read_text(tmp_path, text, columns)
+
+
+@pytest.mark.parametrize(
+    ("cells", "fields"),
+    [
+        ("", {}),
+        (" -900", {"intensity": -900}),
+        (" 10 20 30", {"red": 10, "green": 20, "blue": 30}),
+        (" -900 10 20 30", {"intensity": -900, "red": 10, "green": 20, "blue": 30}),
+    ],
+)
+def test_pts_has_scans_and_columns_of_its_own(tmp_path, cells, fields):
+    text = f"2\n1 2 3.50{cells}{{}}\n4 5 6{cells}{{}}\n0\n1\n7 8 9{cells}{{}}\n"
+    cloud = read_text(tmp_path, text.format("", "", ""), name="a.pts")
+    assert cloud.xyz.tolist() == [[1, 2, 3.5], [4, 5, 6], [7, 8, 9]]
+    assert {name: set(values) for name, values in cloud.fields.items()} == {name: {v} for name, v in fields.items()}
+    cloud.write(tmp_path / "b.pts", np.array([2, 6, 5]))
+    assert (tmp_path / "b.pts").read_text() == text.format(" 2", " 6", " 5")
+
+
+@pytest.mark.parametrize(("count", "cause"), [(1, "counts 1 points, but it holds 2"), (3, "holds 2 of its 3")])
+def test_a_scan_must_hold_what_it_counts(tmp_path, count, cause):
+    with pytest.raises(ValueError, match=cause):
+        read_text(tmp_path, f"1\n1 2 3\n{count}\n4 5 6\n7 8 9\n", name="a.pts")
+
+
+@pytest.mark.parametrize("unknown", ["", "nan", "NaN", "-inf", "NA"])
+@pytest.mark.parametrize("header", ["x,y,z,i\n", ""])
+def test_an_unknown_value_is_read_and_kept(tmp_path, header, unknown):
+    text = f"4.5,5,6,{unknown}{{}}\n1.5,2,{unknown},7{{}}\n"
+    cloud = read_text(tmp_path, header + text.format("", ""))
+    assert cloud.without(cloud.marked_noise()).xyz.tolist() == [[4.5, 5, 6]]
+    cloud.write(tmp_path / "b.csv", np.array([2, -1]))
+    assert (tmp_path / "b.csv").read_text().endswith(text.format(",2", ",-1"))
+
+
+def test_a_first_row_with_a_gap_or_an_error_is_not_skipped_as_a_title(tmp_path):
+    assert len(read_text(tmp_path, "1,,2.5,3\n2,4.5,5.5,6\n", "id,x,y,z")) == 2
+    with pytest.raises(ValueError, match="line 1: x is '#DIV/0!'"):
+        read_text(tmp_path, "1,#DIV/0!,2.5,3\n2,4.5,5.5,6\n", "id,x,y,z")

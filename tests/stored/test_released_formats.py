@@ -57,3 +57,10 @@ def test_an_unfinished_run_resumes(tmp_path, capsys):
     run = tasks.train(HERE / "tile.laz", shutil.copytree(HERE / "unfinished_v1", tmp_path / "run"), **TRAINING)
     assert "Resuming at step 50" in capsys.readouterr().err
     assert agreement(run, tmp_path) > 0.98
+
+
+def test_a_finished_run_is_recognised_and_left_as_it_is(tmp_path, capsys):
+    folder = shutil.copytree(HERE / "finished_v1", tmp_path / "run")
+    tasks.train(HERE / "tile.laz", folder, **TRAINING)
+    assert "already holds this training" in capsys.readouterr().err
+    assert (folder / "config.json").read_bytes() == (HERE / "finished_v1" / "config.json").read_bytes()

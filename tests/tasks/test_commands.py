@@ -3,6 +3,7 @@ import shlex
 import shutil
 
 import laspy
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -43,6 +44,7 @@ def test_from_tiles_to_a_labelled_tile(desk):
     scores = json.loads((desk / "run/evaluation/scores.json").read_text())
     assert f"mIoU {scores['mean_iou']:.1f}" in table
     assert "[red]" in table
+    assert "Points not scored: 60 of other classes" in table
 
     assert invoke("predict run tile.laz --out labelled.laz --preview").exit_code == 0
     assert set(laspy.read("labelled.laz").classification) <= {2, 4}
@@ -90,3 +92,34 @@ def test_a_refusal_is_one_line_and_writes_nothing(desk, command, cause):
     (line,) = result.output.splitlines()
     assert cause in line
     assert set(desk.rglob("*")) == before
+
+
+def test_every_command_takes_the_names_of_columns(desk):
+    xyz, codes = village(count=600, side=15)
+    np.savetxt("numbered.csv", np.column_stack([np.arange(600), xyz, codes]), "%d,%.2f,%.2f,%.2f,%d")
+    small = "--steps 1 --points 128 --option width=8 --option tokens=4"
+    for command in (f"train numbered.csv {small}", "evaluate run numbered.csv", "predict run numbered.csv --out b.csv"):
+        assert "looks like point numbers" in invoke(command).output
+        assert invoke(f"{command} --columns id,x,y,z,label").exit_code == 0
+    assert (np.loadtxt("b.csv", delimiter=",")[:, :4] == np.loadtxt("numbered.csv", delimiter=",")[:, :4]).all()
+
+
+@pytest.mark.parametrize(
+    ("command", "file"),
+    [
+        ("predict trained tile.laz --out out/b.laz", "b.laz"),
+        ("predict trained tile.laz --out out/b.las", "b.las"),
+        ("evaluate trained tile.laz --out out", "confusion.png"),
+        ("train tile.laz --out out --steps 1 --points 128 --option width=8", "checkpoint.pt"),
+    ],
+)
+def test_a_full_disk_is_named_with_the_file_and_leaves_no_part(desk, command, file):
+    resource = pytest.importorskip("resource")
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
+    try:
+        result = invoke(command)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert result.stderr.splitlines()[-1] == f"error: out/{file}: cannot write this file (File too large)"
+    assert {path.name for path in (desk / "out").iterdir()} <= {"config.json"}

@@ -1,0 +1,73 @@
+"""Unmarked noise leaves the other points' heights as they were, and real hollows are not taken for it."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from pointattn.data.strays import surface_heights
+from pointattn.data.terrain import occupied_cells, terrain_levels
+from tests.surveys import ORIGIN, village, with_noise
+
+
+def levels(xyz):
+    cells, cell_of_point = occupied_cells(xyz)
+    return terrain_levels(surface_heights(xyz)[0], cells, cell_of_point)[cell_of_point]
+
+
+def field(density, side=40):
+    return np.random.default_rng(0).uniform(0, (side, side, 0.05), (int(density * side**2), 3))
+
+
+@given(
+    st.sampled_from([(-8, -1), (-70, 100), (-5, -5)]),
+    st.sampled_from([1, 5, 20]),
+    st.sampled_from([0, 0.2]),
+    st.integers(0, 99),
+)
+def test_two_per_cent_of_noise_does_not_move_the_terrain(heights, clump, slope, seed):
+    xyz, codes = village(count=13_500)
+    noisy = with_noise(xyz, codes, heights, clump, seed)[0] - ORIGIN
+    noisy[:, 2] += slope * noisy[:, 0]
+    moved = np.abs(levels(noisy)[: len(xyz)] - levels(noisy[: len(xyz)])) > 0.5
+    assert moved[codes != 4].mean() < 0.02
+
+
+def test_high_noise_is_no_canopy_but_a_wire_and_a_tree_are():
+    xyz, codes = village(count=13_500)
+    wire = np.linspace((0, 16, 9), (30, 16, 9), 90)
+    noisy = with_noise(xyz, codes, (15, 100), 5, 0)[0] - ORIGIN
+    tops = np.isfinite(surface_heights(np.vstack([noisy, wire]))[1])
+    assert not tops[len(xyz) : len(noisy)].any()
+    assert tops[len(noisy) :].all()
+    assert tops[: len(xyz)].mean() > 0.99
+
+
+HOLLOWS = {
+    "pit": lambda x, y: 3 * (np.hypot(x - 20, y - 20) < 3),
+    "ditch": lambda x, y: 1.5 * (np.abs(x - y) < 0.8),
+    "v-shaped ditch": lambda x, y: np.maximum(2 - np.abs(x - 20), 0),
+    "sunken road": lambda x, y: 6 * (np.abs(x - 20) < 2),
+}
+
+
+@pytest.mark.parametrize("depth", HOLLOWS.values(), ids=HOLLOWS)
+def test_a_real_hollow_stays_terrain(depth):
+    xyz = field(15)
+    xyz[:, 2] -= depth(xyz[:, 0], xyz[:, 1])
+    hollow = xyz[:, 2] < -0.5
+    assert (surface_heights(xyz)[0] == xyz[:, 2])[hollow].mean() > 0.97
+
+
+def test_sparse_ground_under_a_wood_stays_terrain():
+    ground, crowns = field(0.6), field(15)
+    crowns[:, 2] = 15 - np.random.default_rng(1).exponential(1, len(crowns))
+    xyz = np.vstack([ground, crowns])
+    assert (surface_heights(xyz)[0][: len(ground)] == ground[:, 2]).mean() > 0.97
+
+
+def test_an_alley_between_roofs_stays_terrain():
+    xyz = field(15)
+    alley = (np.abs(xyz[:, 0] - 20) < 0.4) & (np.abs(xyz[:, 1] - 20) < 1)
+    xyz[(np.abs(xyz[:, :2] - 20) < 10).all(axis=1) & ~alley, 2] += 8
+    assert (surface_heights(xyz)[0] == xyz[:, 2])[alley].all()
