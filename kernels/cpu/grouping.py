@@ -102,11 +102,6 @@ def _read_group(worker: Worker, index: Tensor, cloud: int, query: int, end: int,
 
 
 @inline
-def _read_member(features: Tensor, group: Group, slot: int, channel: int, count: int) -> Vector:
-    return read_channels(features, _offset(features, group.cloud, group.points[slot]) + channel, count)
-
-
-@inline
 def _weight(weight: Tensor, group: Group, slot: int) -> float:
     return elements(weight, np.float32)[_offset(weight, group.cloud, group.query) + slot]
 
@@ -135,76 +130,79 @@ def _sum(call: Call) -> None:
                 total = full(0, np.float32)
                 for slot in range(group.slots):
                     if points[slot] >= 0:
-                        x = _read_member(features, group, slot, channel, channels - channel)
+                        x = read_channels(
+                            features, _offset(features, cloud, points[slot]) + channel, channels - channel
+                        )
                         total = fma(x, _weight(call.weight, group, slot), total)
                 write_channels(call.out, _offset(call.out, cloud, query) + channel, channels - channel, total)
-
-
-class Maxima(NamedTuple):
-    largest: Vector  # of the values that are not NaN
-    winners: Vector
-    total: Vector  # a sum is the cheapest way to notice a NaN
 
 
 @Kernel
 def _maximize(call: Call) -> None:
     worker, features = join(call), call.source
     points = take(worker, padded(size(call.index, 2)), np.int64)
+    offsets = take(worker, padded(size(call.index, 2)), np.int64)
     for task in tasks(worker, _count_tasks(call.index)):
         cloud, queries = _queries_of(call.index, task)
         for query in queries:
-            group = _read_group(worker, call.index, cloud, query, size(features, 1), points)
+            group, first = _read_group(worker, call.index, cloud, query, size(features, 1), points), 0
+            while first < group.slots and points[first] < 0:
+                first += 1
+            for slot in range(0, group.slots, LANES):  # a missing neighbour repeats the first, and so never wins
+                present = where(load(points, slot) < 0, points[first], load(points, slot))
+                store(offsets, slot, present * stride(features, 1) + cloud * stride(features, 0))
+            row = _offset(call.out, cloud, query)
             if dtype_of(features) == FLOAT32:  # noqa: SIM114 (each copy is compiled without its tests of the dtype)
-                _write_maxima(call, group)
+                _write_maxima(call, offsets, first, group.slots, row)
             elif dtype_of(features) == BFLOAT16:
-                _write_maxima(call, group)
+                _write_maxima(call, offsets, first, group.slots, row)
             else:
-                _write_maxima(call, group)
+                _write_maxima(call, offsets, first, group.slots, row)
 
 
 @inline
-def _write_maxima(call: Call, group: Group) -> None:
-    """Two vectors at a time keep the processor busy while each waits for its last maximum."""
-    features, channels, first = call.source, size(call.out, 2), 0
-    while first < group.slots and group.points[first] < 0:
-        first += 1
-    empty = Maxima(full(-np.inf if group.slots else 0.0, np.float32), full(first, np.int32), full(0, np.float32))
-    paired = channels & -2 * LANES
-    for channel in range(0, paired, 2 * LANES):
-        low = high = empty
-        for slot in range(first, group.slots):
-            if group.points[slot] >= 0:
-                low = _add_member(low, _read_member(features, group, slot, channel, LANES), slot)
-                high = _add_member(high, _read_member(features, group, slot, channel + LANES, LANES), slot)
-        _finish(call, group, low, channel, LANES)
-        _finish(call, group, high, channel + LANES, LANES)
-    for channel in range(paired, channels, LANES):
-        maxima = empty
-        for slot in range(first, group.slots):
-            if group.points[slot] >= 0:
-                maxima = _add_member(maxima, _read_member(features, group, slot, channel, channels - channel), slot)
-        _finish(call, group, maxima, channel, channels - channel)
+def _write_maxima(call: Call, offsets: Pointer, first: int, end: int, row: int) -> None:
+    """Of the features at `offsets[first:end]`. Two vectors at a time keep the processor busy.
+
+    The comparisons pass over NaN. A sum is the cheapest way to notice one, and the last loop then starts again.
+    """
+    features, channels = call.source, size(call.out, 2)
+    empty, done = (full(-np.inf if end else 0.0, np.float32), full(first, np.int32)), 0
+    while done + 2 * LANES <= channels:
+        low, high, total = empty, empty, full(0, np.float32)
+        for slot in range(first, end):
+            x = read_channels(features, offsets[slot] + done, LANES)
+            y = read_channels(features, offsets[slot] + done + LANES, LANES)
+            low, high, total = _compare(low, x, slot), _compare(high, y, slot), fma(x, y, total)
+        if mask_bits(total != total):
+            break
+        _write_winners(call, row + done, LANES, low)
+        _write_winners(call, row + done + LANES, LANES, high)
+        done += 2 * LANES
+    for channel in range(done, channels, LANES):
+        (largest, winners), total = empty, full(0, np.float32)
+        for slot in range(first, end):
+            x = read_channels(features, offsets[slot] + channel, channels - channel)
+            (largest, winners), total = _compare((largest, winners), x, slot), total + x
+        for slot in range(end - 1 if mask_bits(total != total) else -1, first - 1, -1):
+            x = read_channels(features, offsets[slot] + channel, channels - channel)
+            largest, winners = where(x != x, x, largest), where(x != x, slot, winners)
+        _write_winners(call, row + channel, channels - channel, (largest, winners))
 
 
 @inline
-def _add_member(maxima: Maxima, x: Vector, slot: int) -> Maxima:
-    return Maxima(maximum(x, maxima.largest), where(x > maxima.largest, slot, maxima.winners), maxima.total + x)
+def _compare(best: tuple[Vector, Vector], x: Vector, slot: int) -> tuple[Vector, Vector]:
+    """The largest values and their slots, with one more slot."""
+    return maximum(x, best[0]), where(x > best[0], slot, best[1])
 
 
 @inline
-def _finish(call: Call, group: Group, maxima: Maxima, channel: int, count: int) -> None:
-    """Lets the first NaN win, and writes the results."""
-    (largest, winners, total), at = maxima, _offset(call.out, group.cloud, group.query) + channel
-    if mask_bits(total != total):
-        for slot in range(group.slots - 1, -1, -1):
-            if group.points[slot] >= 0:
-                x = _read_member(call.source, group, slot, channel, count)
-                largest, winners = where(x != x, x, largest), where(x != x, slot, winners)
-    write_channels(call.out, at, count, largest)
+def _write_winners(call: Call, offset: int, count: int, best: tuple[Vector, Vector]) -> None:
+    write_channels(call.out, offset, count, best[0])
     if dtype_of(call.winners) == INT32:
-        store_first(elements(call.winners, np.int32), at, count, winners)
+        store_first(elements(call.winners, np.int32), offset, count, best[1])
     elif is_given(call.winners):
-        store_first(elements(call.winners, np.uint8), at, count, resize(winners, np.uint8))
+        store_first(elements(call.winners, np.uint8), offset, count, resize(best[1], np.uint8))
 
 
 class Sums(NamedTuple):
