@@ -138,7 +138,7 @@ def _backward(call: Backward) -> None:
     while item.cloud >= 0:
         count, key_count = item.queries.rows, item.keys.rows
         load_queries(queries, scores, item.queries)
-        _load_upstream(call, upstream, spacing, item.queries, dots)
+        _load_upstream(call, upstream, spacing, item.queries, values)
         fill(shares.q, spacing, width, count, 0.0)
         fill(shares.u, spacing, hidden, count, 0.0)
         fill(shares.k, 0, 1, key_count * width, 0.0)
@@ -189,18 +189,29 @@ def _backward(call: Backward) -> None:
 
 
 @jit
-def _load_upstream(call: Backward, upstream: Upstream, spacing: int, block: Block, dots: Pointer) -> None:
+def _load_upstream(call: Backward, upstream: Upstream, spacing: int, block: Block, spare: Pointer) -> None:
     load_rows(upstream.rows, call.grad_out, block)
     rows_to_lanes(upstream.channels, spacing, upstream.rows, row_width(call.v), block.rows)
     load_lanes(upstream.lse, call.attended.lse, block, np.inf)  # which gives the spare lanes no weight
     load_lanes(upstream.lse_residual, call.attended.lse_residual, block, 0.0)
-    row_dots(dots, upstream.rows, call.attended.out, call.attended.out_residual, block)
     if is_given(call.grad_lse):
         load_lanes(upstream.delta, call.grad_lse, block, 0.0)
     else:
         fill(upstream.delta, 0, 1, block.rows, 0.0)
+    width = row_width(call.v)
+    out, other = spare, spare + LANES * width
     for query in range(0, block.rows, LANES):
-        store(upstream.delta, query, fma(load(upstream.delta, query), -LOG2E, load(dots, query)))
+        some = part_of(block, query, LANES)
+        load_rows(out, call.attended.out, some)
+        if size(call.attended.out_residual, 1) > 0:
+            load_rows(other, call.attended.out_residual, some)
+            add_vectors(out, other, LANES, some.rows * width // LANES)
+        rows_to_lanes(other, LANES, out, width, some.rows)
+        # This sum runs in the order of `product`. Where one key has all the weight, the gradient is then exactly 0.
+        delta = full(0, np.float32)
+        for channel in range(size(call.v, 3)):
+            delta = fma(load(other, channel * LANES), load(upstream.channels, channel * spacing + query), delta)
+        store(upstream.delta, query, fma(load(upstream.delta, query), -LOG2E, delta))
 
 
 @jit

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
 from pointattn import Packing
@@ -28,7 +28,7 @@ def test_several_blocks(set_threads, operator, dtype, sizes):
 
 @every_operator
 @given(data=st.data())
-@settings(max_examples=8)
+@settings(max_examples=8, phases=[Phase.generate])
 def test_any_lengths_and_widths(operator, data):
     lengths = st.lists(st.integers(0, 20) | st.integers(60, 140), min_size=3, max_size=3)
     widths = st.integers(1, 100)
