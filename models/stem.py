@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from pointattn import functional as F
 from pointattn.nn import EdgeConvolution, FeaturePropagation, LinearNormReLU
+from pointattn.ops.linear import apply_linear
 
 _THINNING = 5
 _SHAPE_WIDTH = 13
@@ -41,7 +42,7 @@ class Stem(nn.Module):
 
         skips, dtype = [], x.dtype
         for level, (embed, shape, edges) in enumerate(zip(self.embed, self.shape, self.down, strict=True)):
-            x = embed(x[:, : clouds[level].shape[1]], shape(shapes[level].to(dtype)))
+            x = embed(x[:, : clouds[level].shape[1]], apply_linear(shape, shapes[level].to(dtype)))
             x = edges(x, scaled[level], graphs[level])
             skips.append(x)
         for level in reversed(range(len(self.up))):
@@ -57,7 +58,7 @@ class _ResidualEdges(nn.Module):
         self.mix = nn.Linear(dim, dim, bias=False)
 
     def forward(self, x: Tensor, xyz: Tensor, neighbors: Tensor) -> Tensor:
-        return x + self.mix(self.edges(x, xyz, neighbors))
+        return x + apply_linear(self.mix, self.edges(x, xyz, neighbors))
 
 
 def _describe_levels(offsets: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:

@@ -91,6 +91,16 @@ def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype, widt
     return "torch", obstacle
 
 
+@functools.cache
+def outruns_blas(backend: str) -> bool:
+    """Whether that backend has a float32 product for CPU tensors that is known to beat PyTorch's on this processor."""
+    if backend not in ("auto", "numba") or not torch.backends.mkl.is_available() or numba_obstacle(torch.device("cpu")):
+        return False
+    from pointattn.kernels.cpu import target
+
+    return target.IS_AMD and target.INSTRUCTION_SET == "AVX-512"
+
+
 def implementation(backend: str, tensor: Tensor, width: int = 0) -> Backend:
     """The functions that run for such a tensor. `width` is that of a head which the kernels must hold whole.
 

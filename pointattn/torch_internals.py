@@ -46,6 +46,11 @@ def has_tangent(*arguments: Any) -> bool:
     )
 
 
+def has_storage(tensor: Tensor) -> bool:
+    """False for the gradients that `torch.autograd.grad` batches, which look like plain tensors otherwise."""
+    return torch._C._has_storage(tensor)
+
+
 def has_saved_tensor_hooks() -> bool:
     """Whether something intercepts what autograd saves, as checkpointing does."""
     return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None

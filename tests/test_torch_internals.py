@@ -89,6 +89,14 @@ def test_the_openmp_runtime_is_the_one_that_torch_uses():
     assert internals.find_openmp_symbol("no_such_function") is None
 
 
+def test_batched_gradients_have_no_storage():
+    x, seen = torch.ones(2, requires_grad=True), []
+    y = 2 * x
+    y.register_hook(lambda grad: seen.append(internals.has_storage(grad)))
+    torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
+    assert (internals.has_storage(x), seen) == (True, [False])
+
+
 def test_trees_of_results_are_mapped_together():
     assert internals.tree_map(lambda a, b: a + b, (1, [2]), (10, [20])) == (11, [22])
 

@@ -67,7 +67,7 @@ class Backward(NamedTuple):
 
 def attend(scores: ChannelScores, v: Tensor, moments: Tensor, out: Tensor) -> None:
     call = Forward(*_inputs(scores, v), moments.transpose(1, 2), out)
-    _forward(call, count_cycles(v, 2), moments, out)
+    _forward(call, count_cycles(v, v, 2), moments, out)
 
 
 def attend_backward(
@@ -78,7 +78,7 @@ def attend_backward(
     grad_weights = moments.new_empty_strided((clouds, dim, heads, dim), (heads * dim * dim, dim, dim * dim, 1))
     inputs = *_inputs(scores, v), moments.transpose(1, 2), adjacent(grad_out)
     results = grad_weights, grad_q, grad_k, grad_v
-    _backward(Backward(*inputs, *results, grad_scale), count_cycles(v, 4), *results)
+    _backward(Backward(*inputs, *results, grad_scale), count_cycles(v, v, 4), *results)
 
 
 def _inputs(scores: ChannelScores, v: Tensor) -> tuple[Grid, ChannelScores, Tensor]:
@@ -91,9 +91,9 @@ def _inputs(scores: ChannelScores, v: Tensor) -> tuple[Grid, ChannelScores, Tens
 
 @Kernel
 def _forward(call: Forward) -> None:
-    worker, scores, heads, each = join(call), call.scores, size(call.v, 2), matrix_size(call.v)
+    worker, scores, heads, each = join(call), call.scores, size(call.v, 2), matrix_size(call.v, call.v)
     turns, _ = open_grid(worker, call.grid)
-    matrices, spare, buffers = floats(worker, heads * each), floats(worker, each), take_buffers(worker, call.v)
+    matrices, spare, buffers = floats(worker, heads * each), floats(worker, each), take_buffers(worker, call.v, call.v)
 
     item, loaded_cloud = first_item(worker, call.grid), -1
     while item.cloud >= 0:
@@ -104,9 +104,9 @@ def _forward(call: Forward) -> None:
             for head in range(heads if item.cloud != loaded_cloud else 0):
                 _softmax(matrices + head * each, spare, scores, call.moments, item.cloud, head)
                 _drop(matrices + head * each, spare, scores, item.cloud, head)
-            for start in range(0, item.queries.rows, step_rows(call.v)):
+            for start in range(0, item.queries.rows, step_rows(call.v, call.v)):
                 for head in range(heads):
-                    block = at_head(part_of(item.queries, start, step_rows(call.v)), head)
+                    block = at_head(part_of(item.queries, start, step_rows(call.v, call.v)), head)
                     mix_rows(call.out, call.v, matrices + head * each, False, scores.q, block, buffers)
             loaded_cloud = item.cloud
         item = next_item(worker, call.grid, item)
@@ -114,9 +114,13 @@ def _forward(call: Forward) -> None:
 
 @Kernel
 def _backward(call: Backward) -> None:
-    worker, scores, heads, each = join(call), call.scores, size(call.v, 2), matrix_size(call.v)
+    worker, scores, heads, each = join(call), call.scores, size(call.v, 2), matrix_size(call.v, call.v)
     turns, _ = open_grid(worker, call.grid)
-    matrices, spare, buffers = floats(worker, 3 * heads * each), floats(worker, 2 * each), take_buffers(worker, call.v)
+    matrices, spare, buffers = (
+        floats(worker, 3 * heads * each),
+        floats(worker, 2 * each),
+        take_buffers(worker, call.v, call.v),
+    )
 
     item, loaded_cloud = first_item(worker, call.grid), -1
     while item.cloud >= 0:
@@ -127,10 +131,10 @@ def _backward(call: Backward) -> None:
             for head in range(heads if item.cloud != loaded_cloud else 0):
                 own = matrices + 3 * head * each
                 _differentiate(own, own + each, own + 2 * each, spare, call, item.cloud, head, item.queries.is_first)
-            for start in range(0, item.queries.rows, step_rows(call.v)):
+            for start in range(0, item.queries.rows, step_rows(call.v, call.v)):
                 for head in range(heads):
                     block, own = (
-                        at_head(part_of(item.queries, start, step_rows(call.v)), head),
+                        at_head(part_of(item.queries, start, step_rows(call.v, call.v)), head),
                         matrices + 3 * head * each,
                     )
                     mix_rows(call.grad_q, scores.k, own, scores.unit_norm, scores.q, block, buffers)
@@ -188,7 +192,7 @@ def _differentiate(
 ) -> None:
     """Fills the matrices, and their shifts, that turn k, q and grad_out into the gradients of q, k and v."""
     scores, dim, width = call.scores, size(call.v, 3), row_width(call.v)
-    weights, logits, grad = spare, spare + matrix_size(call.v), to_q
+    weights, logits, grad = spare, spare + matrix_size(call.v, call.v), to_q
     _softmax(weights, logits, scores, call.moments, cloud, head)
     load_rows(grad, call.grad_weights, of_cloud(cloud, dim, head))
     _drop(grad, to_k, scores, cloud, head)

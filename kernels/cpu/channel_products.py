@@ -34,25 +34,27 @@ class Buffers(NamedTuple):
     second: Pointer
 
 
-def count_cycles(x: Tensor, products: int) -> int:
-    return x.numel() * (x.shape[3] + LANES) * products // 32
+def count_cycles(x: Tensor, y: Tensor, products: int) -> int:
+    return x.numel() * (y.shape[3] + LANES) * products // 32
 
 
 @inline
-def step_rows(x: Tensor) -> int:
+def step_rows(x: Tensor, y: Tensor) -> int:
     """Narrow heads take few rows at a time, so that fetching the next rows overlaps the product of these."""
-    return 16 if size(x, 3) <= 32 else 32 if size(x, 3) <= 64 else 64
+    products = size(x, 3) * size(y, 3)
+    return 16 if products <= 32 * 32 else 32 if products <= 64 * 64 else 64
 
 
 @inline
-def take_buffers(worker: Worker, x: Tensor) -> Buffers:
-    return Buffers(floats(worker, step_rows(x) * row_width(x)), floats(worker, step_rows(x) * row_width(x)))
+def take_buffers(worker: Worker, x: Tensor, y: Tensor) -> Buffers:
+    count = step_rows(x, y) * max(row_width(x), row_width(y))
+    return Buffers(floats(worker, count), floats(worker, count))
 
 
 @inline
-def matrix_size(x: Tensor) -> int:
-    """Of a head's matrix in scratch. Its last two rows are for sums over the points, or for shifts."""
-    return (row_width(x) + 2) * row_width(x)
+def matrix_size(x: Tensor, y: Tensor) -> int:
+    """Of a head's matrix in scratch, from x's channels to y's. Two more rows hold sums over the points, or shifts."""
+    return (row_width(x) + 2) * row_width(y)
 
 
 @inline
@@ -80,7 +82,7 @@ def _rows_of(features: Tensor, block: Block, buffer: Pointer) -> tuple[Pointer, 
 def add_moments(
     moments: Tensor,
     a: Tensor,
-    b: Tensor | None,
+    b: Tensor,
     power: int,
     item: Item,
     turns: Pointer,
@@ -88,13 +90,13 @@ def add_moments(
     buffers: Buffers,
 ) -> None:
     """Adds an item's share of `a^T b`, and with a power the sums of those powers. `sums` holds every head's matrix."""
-    heads, dim, width, each = size(a, 2), size(a, 3), row_width(a), matrix_size(a)
+    heads, dim, width, each = size(a, 2), size(a, 3), row_width(b), matrix_size(a, b)
     fill(sums, each, heads, (dim + 2) * width, 0.0)
-    for start in range(0, item.queries.rows, step_rows(a)):
+    for start in range(0, item.queries.rows, step_rows(a, b)):
         for head in range(heads):
-            block, own = at_head(part_of(item.queries, start, step_rows(a)), head), sums + head * each
+            block, own = at_head(part_of(item.queries, start, step_rows(a, b)), head), sums + head * each
             left, left_stride = _rows_of(a, block, buffers.first)
-            right, right_stride = _rows_of(b, block, buffers.second) if is_given(b) else (left, left_stride)
+            right, right_stride = _rows_of(b, block, buffers.second)
             product(own, width, left, 1, left_stride, right, right_stride, dim, width, block.rows, True)
             if power > 0:
                 _add_powers(own + dim * width, left, left_stride, block.rows, width, power)
@@ -122,7 +124,7 @@ def mix_rows(
     out: Tensor, x: Tensor, matrix: Pointer, is_shifted: bool, shifted: Tensor | None, block: Block, buffers: Buffers
 ) -> None:
     """Writes one step's rows of `x @ matrix`, plus the row after the matrix times `shifted`, or times 1 without it."""
-    width = row_width(x)
+    width = row_width(out)
     rows, row_stride = _rows_of(x, block, buffers.first)
     result, result_stride = _rows_of(out, block, buffers.second) if _is_usable(out) else (buffers.second, width)
     product(result, result_stride, rows, row_stride, 1, matrix, width, block.rows, width, size(x, 3), False)
@@ -133,7 +135,7 @@ def mix_rows(
             rows, row_stride = buffers.first, 0
             fill(rows, 0, 1, width, 1.0)
         for channel in range(0, width, LANES):
-            shift = load(matrix, width * width + channel)
+            shift = load(matrix, row_width(x) * width + channel)
             for row in range(block.rows):
                 at = row * result_stride + channel
                 store(result, at, fma(load(rows, row * row_stride + channel), shift, load(result, at)))

@@ -21,6 +21,7 @@ def _instruction_set() -> str | None:
 
 
 INSTRUCTION_SET = _instruction_set()
+IS_AMD = "+sse4a" in _features().split(",")  # no other maker has these instructions
 # NUMBA_BOUNDSCHECK=1 makes every pointer carry its limits. An access outside them ends the process.
 IS_CHECKED = bool(config.BOUNDSCHECK)
 # All that changes the machine code, apart from the source.

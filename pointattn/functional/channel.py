@@ -13,6 +13,7 @@ from pointattn.functional import arguments
 from pointattn.functional.arguments import batched, unbatched
 from pointattn.interfaces import ChannelScores
 from pointattn.ops.channel import attend, gram, matmul, mix
+from pointattn.ops.linear import apply_linear
 from pointattn.packing import Packing
 from pointattn.reference import channel as reference
 from pointattn.reference.clouds import by_cloud, join
@@ -88,9 +89,9 @@ def projected_channel_attention(
     """
     clouds = check_clouds("x", x, packing, qkv.in_features)
     if not _gram_form_pays(x, clouds, qkv, projection):
-        q, k, v = qkv(x).unflatten(-1, (3, heads, -1)).unbind(-3)
+        q, k, v = apply_linear(qkv, x).unflatten(-1, (3, heads, -1)).unbind(-3)
         mixed = channel_attention(q, k, v, scale=scale, unit_norm=unit_norm, dropout=dropout, packing=packing)
-        return projection(mixed.flatten(-2))
+        return apply_linear(projection, mixed.flatten(-2))
 
     _check_dropout(dropout)
     x = batched(autocast_features(x=x)[0], packing)

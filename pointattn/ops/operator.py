@@ -64,7 +64,7 @@ class Operator:
             raise NotImplementedError("pointattn has forward-mode derivatives only under use_backend('reference')")
         if internals.is_transformed():  # functionalization, unlike the other transforms, refuses an autograd.Function
             return self.registered(*arguments) if internals.is_functionalized() else self.transformable(*arguments)
-        if _is_intercepted(arguments[0]):
+        if is_intercepted(arguments[0]):
             return self.registered(*arguments)
         if torch.is_grad_enabled() and internals.any_requires_grad(*arguments):
             return self.differentiable(*arguments)
@@ -101,7 +101,7 @@ def may_need_gradient(tensor: Tensor) -> bool:
     return torch.is_grad_enabled() and (tensor.requires_grad or internals.is_transformed())
 
 
-def _is_intercepted(tensor: Tensor) -> bool:
+def is_intercepted(tensor: Tensor) -> bool:
     return (
         type(tensor) not in _PLAIN_TENSORS or tensor.is_meta or internals.has_dispatch_mode() or torch.jit.is_tracing()
     )

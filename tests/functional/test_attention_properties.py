@@ -99,7 +99,7 @@ def test_results_repeat_bit_for_bit(backend, operator):
 @every_operator
 @pytest.mark.parametrize("backend", ["torch", "numba"], indirect=True)
 def test_no_tensor_grows_with_queries_times_points(backend, operator, monkeypatch):
-    monkeypatch.setattr("pointattn.ops.operator._is_intercepted", lambda _: False)  # to see inside the ops
+    monkeypatch.setattr("pointattn.ops.operator.is_intercepted", lambda _: False)  # to see inside the ops
     sizes = []
 
     class Watch(TorchDispatchMode):

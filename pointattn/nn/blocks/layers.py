@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from pointattn.ops.linear import apply_linear
 from pointattn.packing import Packing
 from pointattn.scores import sum_dtype
 
@@ -48,7 +49,7 @@ class LinearNormReLU(nn.Module):
 
     def forward(self, x: Tensor, joined: Tensor | None = None) -> Tensor:
         """`joined` is added before the BatchNorm: the share of further inputs, projected where they are fewer."""
-        x = self.linear(x)
+        x = apply_linear(self.linear, x)
         return self.norm.rectified(x if joined is None else x + joined)
 
 

@@ -19,6 +19,7 @@ from pointattn.nn.blocks.layers import (
     project_coordinates,
     take_points,
 )
+from pointattn.ops.linear import apply_linear, linear
 
 SAMPLINGS = ("farthest", "random")
 # Elements of (centres, neighbours, channels) alive at once: few enough for a CPU's cache, enough to fill a GPU.
@@ -65,12 +66,15 @@ class EdgeConvolution(nn.Module):
         def at_centres(values: Tensor) -> Tensor:
             return values if centres is None else take_points(values, centres)
 
-        projected = self.neighbor(x)
+        projected = apply_linear(self.neighbor, x)
         # An offset is a small difference of large coordinates, which a narrower dtype would lose.
         source = at_least_float32(projected.to(torch.promote_types(projected.dtype, xyz.dtype)))
         position = project_coordinates(xyz.to(source.dtype), self.offset.to(source.dtype))
         source = source + position
-        target = -at_centres(position) if self.centre is None else self.centre(at_centres(x)) - at_centres(source)
+        if self.centre is None:
+            target = -at_centres(position)
+        else:
+            target = apply_linear(self.centre, at_centres(x)) - at_centres(source)
         if self.deeper:
             pooled = self._pool_edges(source, neighbors, target, projected.dtype)
         else:
@@ -97,7 +101,7 @@ class EdgeConvolution(nn.Module):
 def _with_present_weights(layer: Any) -> Callable[[Tensor], Tensor]:
     """By the time of backward, `functional_call` has swapped a layer's weights back."""
     if are_plain(layer):
-        return functools.partial(nn.functional.linear, weight=layer.weight, bias=layer.bias)
+        return functools.partial(linear, weight=layer.weight, bias=layer.bias)
     if torch.compiler.is_compiling():
         return layer
     return functools.partial(torch.func.functional_call, layer, dict(layer.named_parameters()))
@@ -174,4 +178,4 @@ class FeaturePropagation(nn.Module):
     def forward(self, coarse: Tensor, coarse_xyz: Tensor, fine: Tensor, fine_xyz: Tensor) -> Tensor:
         """From (batch, samples, coarse_dim) and (batch, points, fine_dim), (batch, points, out_dim)."""
         # Interpolation is linear, so the projection runs first, on the fewer points.
-        return self.fine(fine, F.interpolate(self.coarse(coarse), coarse_xyz, fine_xyz))
+        return self.fine(fine, F.interpolate(apply_linear(self.coarse, coarse), coarse_xyz, fine_xyz))
