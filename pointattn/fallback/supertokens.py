@@ -96,7 +96,5 @@ def _pick(tokens: Tensor, index: Tensor) -> Tensor:
 
 
 def _add_by_index(sums: Tensor, index: Tensor, values: Tensor) -> None:
-    if sums.device.type == "cpu":
-        sums.scatter_add_(2, index.expand_as(values), values)
-    else:  # there scatter_add_ sums in an order that changes from run to run
-        sums += (index == torch.arange(sums.shape[2], device=sums.device)).to(values.dtype).mT @ values
+    """As a product, since on a GPU `scatter_add_` sums in an order that changes from run to run."""
+    sums += (index == torch.arange(sums.shape[2], device=sums.device)).to(values.dtype).mT @ values

@@ -148,7 +148,8 @@ class LocalFeatureAggregation(nn.Module):
         """
         check_clouds("x", x, None, self.in_dim)
         check_shape("xyz", xyz, (*x.shape[:2], 3))
-        centred = centre_clouds(xyz, x.dtype)
+        # float64 stays, since no one origin is near all parts of a padded or scattered cloud.
+        centred = centre_clouds(xyz, torch.promote_types(x.dtype, xyz.dtype))
         centres = self._sample(centred)
         queries = take_points(centred, centres)
         scales = [

@@ -138,3 +138,13 @@ def test_edges_refuse_what_would_broadcast(wrong, name):
     arguments[wrong] = arguments[wrong][:, :1]
     with pytest.raises(ValueError, match=f"{name} must have shape"):
         nn.EdgeConvolution(4, 8).to(x)(*arguments)
+
+
+def test_far_padding_costs_local_aggregation_no_precision():
+    block = nn.LocalFeatureAggregation(4, (8,), (0.3,), (4,), layers=1).to(DEVICE).eval()
+    x, xyz = torch.randn(1, 80, 4, device=DEVICE), torch.rand(1, 80, 3, dtype=torch.float64, device=DEVICE) + 4841948
+    xyz[:, 40:] = 0
+    features, centres = block(x, xyz)
+    exact_features, exact_centres = block.double()(x.double(), xyz)
+    assert torch.equal(centres, exact_centres)
+    torch.testing.assert_close(features, exact_features.float())
