@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pointattn.channel_mixing import TwoProducts
 from pointattn.interfaces import Backend
+from pointattn.torch_internals import wrap_recomputation
 
 BACKENDS = ("auto", "triton", "numba", "torch", "reference")
 MAX_KERNEL_WIDTH = 256  # of a head on a GPU
@@ -21,8 +22,12 @@ _choice = threading.local()
 
 
 def current_backend() -> str:
-    """The backend that this thread asked for."""
-    return getattr(_choice, "backend", "auto")
+    """The backend that this thread asked for. Checkpoints around the call will repeat it on the same one."""
+    backend = getattr(_choice, "backend", "auto")
+    if not torch.compiler.is_compiling():
+        # Otherwise one backend's backward pass would read what another's forward pass had saved.
+        wrap_recomputation(lambda: use_backend(backend))
+    return backend
 
 
 @contextmanager

@@ -1,13 +1,16 @@
 """Every use of a private part of PyTorch. `tests/test_torch_internals.py` checks what each one assumes."""
 
 import ctypes
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import FrameType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
+from torch.autograd.function import BackwardCFunction
 from torch.utils._pytree import tree_map
 
 __all__ = ["tree_map"]
@@ -16,6 +19,8 @@ __all__ = ["tree_map"]
 without_autocast = torch._C._DisableAutocast
 # Takes any number of arguments, and ignores those that are not tensors.
 any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
+# The node of the graph that a backward pass is running, or None.
+running_node = torch._C._current_autograd_node
 
 
 def find_openmp_symbol(name: str) -> Any:
@@ -51,9 +56,50 @@ def has_storage(tensor: Tensor) -> bool:
     return torch._C._has_storage(tensor)
 
 
-def has_saved_tensor_hooks() -> bool:
-    """Whether something intercepts what autograd saves, as checkpointing does."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+def reentrant_checkpoint() -> Any:
+    """The node of a reentrant checkpoint whose function is now running for the first time, or None.
+
+    Any `autograd.Function` whose result will have a gradient counts, since other libraries have their own checkpoints.
+    """
+    if not _may_be_in_function():
+        return None
+    nodes = (frame.f_locals.get("ctx") for frame in _frames_of("forward"))
+    return next((node for node in nodes if isinstance(node, BackwardCFunction) and node.next_functions), None)
+
+
+def wrap_recomputation(wrapper: Callable[[], Callable[..., Any]]) -> None:
+    """Decorates what each enclosing `checkpoint` will run in the backward pass with `wrapper()`, once."""
+    if not _may_be_in_function() and torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
+        return
+    for frame in _frames_of("forward", "checkpoint", "_checkpoint_impl"):
+        if frame.f_globals.get("__name__") != "torch.utils.checkpoint":
+            continue
+        names = frame.f_locals
+        if "gen" in names:
+            record, function = names["gen"].gi_frame.f_locals.get("new_frame"), "recompute_fn"
+        else:
+            record, function = names.get("ctx"), "run_function"
+        if record is not None and not hasattr(record, "pointattn_wrapped"):
+            record.pointattn_wrapped = True
+            setattr(record, function, wrapper()(getattr(record, function)))
+
+
+def _may_be_in_function() -> bool:
+    """An `autograd.Function` turns forward-mode derivatives off in its `forward`. So does inference mode."""
+    return not (torch._C._is_fwd_grad_enabled() or torch.is_inference_mode_enabled())
+
+
+def _frames_of(*functions: str) -> Iterator[FrameType]:
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        if frame.f_code.co_name in functions and not {"ctx", "gen"}.isdisjoint(frame.f_code.co_varnames):
+            yield frame
+        frame = frame.f_back
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    """Calls back when the backward pass that is now running ends."""
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def has_hooks(layer: nn.Module) -> bool:
@@ -64,6 +110,13 @@ def has_hooks(layer: nn.Module) -> bool:
 def count_changes(tensor: Tensor) -> int:
     """How often the tensor, or a view of the same memory, has been changed in place."""
     return tensor._version
+
+
+def watch_changes(tensor: Tensor) -> Tensor:
+    """An empty tensor whose changes are counted with those of this one, and which does not keep its memory alive."""
+    witness = tensor.detach()
+    witness.data = tensor.new_empty(0)
+    return witness
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:

@@ -36,9 +36,9 @@ def poisoned_buffers():
 
 @pytest.fixture
 def nothing_is_small(monkeypatch):
-    """Layers treat a test's few points as they would a large cloud."""
-    monkeypatch.setattr("pointattn.nn.variants.shortcuts._CPU_SMALL", 0)
-    monkeypatch.setattr("pointattn.nn.variants.shortcuts._GPU_SMALL", 0)
+    """Vector attention treats a test's few points as it would a large cloud."""
+    monkeypatch.setattr("pointattn.nn.variants.vector._CPU_SMALL", 0)
+    monkeypatch.setattr("pointattn.nn.variants.vector._GPU_SMALL", 0)
 
 
 @pytest.fixture(params=["torch", "numba", "triton"])

@@ -52,9 +52,42 @@ def test_tangents_are_seen():
         assert internals.has_tangent(None, forward_ad.make_dual(x, x))
 
 
-def test_checkpointing_is_seen():
-    assert not internals.has_saved_tensor_hooks()
-    assert seen_inside(lambda f: lambda x: checkpoint(f, x, use_reentrant=False), internals.has_saved_tensor_hooks)
+def test_a_reentrant_checkpoint_is_the_same_node_in_both_passes():
+    seen = []
+
+    def function(x):
+        seen.append((internals.reentrant_checkpoint(), internals.running_node()))
+        return x.sin()
+
+    x = torch.ones(1, requires_grad=True)
+    with torch.no_grad():
+        checkpoint(function, x, use_reentrant=True)
+    y = checkpoint(function, x, use_reentrant=True)
+    y.backward()
+    assert seen == [(None, None), (y.grad_fn, None), (None, y.grad_fn)]
+
+
+@pytest.mark.parametrize("use_reentrant", [True, False])
+def test_what_a_checkpoint_repeats_is_wrapped_once(use_reentrant):
+    calls = []
+
+    def function(x):
+        for _ in range(2):
+            internals.wrap_recomputation(lambda: lambda inner: lambda *args: (calls.append(1), inner(*args))[1])
+        return x.sin()
+
+    y = checkpoint(function, torch.ones(1, requires_grad=True), use_reentrant=use_reentrant)
+    assert not calls
+    y.backward()
+    assert calls == [1]
+
+
+def test_a_callback_runs_after_the_backward_pass():
+    x, seen = torch.ones(1, requires_grad=True), []
+    y = x * 2
+    y.register_hook(lambda _: internals.after_backward(lambda: seen.append(x.grad.item())))
+    y.backward()
+    assert seen == [2]
 
 
 @pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"])
@@ -70,6 +103,17 @@ def test_changes_through_a_view_are_counted():
     before = internals.count_changes(x)
     x[:1].add_(1)
     assert internals.count_changes(x) > before
+
+
+def test_a_witness_counts_changes_and_holds_no_memory():
+    x = torch.ones(2)
+    witness = internals.watch_changes(x)
+    before = internals.count_changes(witness)
+    x.data.add_(1)
+    assert internals.count_changes(witness) == before
+    x[:1].add_(1)
+    assert internals.count_changes(witness) > before
+    assert witness.untyped_storage().nbytes() == 0
 
 
 def test_an_assertion_on_the_device_names_its_cause():

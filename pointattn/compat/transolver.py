@@ -6,11 +6,11 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from pointattn import functional as F
 from pointattn.checks import are_plain, autocast_features, check_shape
+from pointattn.functional.arguments import read_pooling
+from pointattn.functional.supertokens import pool
 from pointattn.nn.blocks.layers import at_least_float32, check_positive
-from pointattn.nn.variants.shortcuts import prefers_formula
 
 _EPS = 1e-5
-_FLOAT16_POINTS = 1024  # the plain formula sums a slice's values in their own dtype
 
 
 class Physics_Attention_Irregular_Mesh(nn.Module):
@@ -40,19 +40,16 @@ class Physics_Attention_Irregular_Mesh(nn.Module):
         (x,) = autocast_features(x=x)  # once, so that backward keeps one copy
         k, v = (layer(x).unflatten(2, (self.heads, -1)) for layer in (self.in_project_x, self.in_project_fx))
         to_slices = self.in_project_slice
-        may_overflow = v.dtype == torch.float16 and v.shape[1] > _FLOAT16_POINTS
-        if not are_plain(to_slices) or (
-            prefers_formula(k.shape[:3].numel() * to_slices.out_features, k) and not may_overflow
-        ):
+        if not are_plain(to_slices):
             weights = (at_least_float32(to_slices(k.transpose(1, 2))) / self.temperature).softmax(3)
-            mass, weights = weights.sum(2).unsqueeze(3), weights.to(v.dtype)
-            slices = (weights.mT @ v.transpose(1, 2) / (mass + _EPS)).to(v.dtype)
-            return self.to_out((weights @ self._refine(slices)).transpose(1, 2).flatten(2))
+            with torch.autocast(x.device.type, enabled=False):  # a slice's sum would leave float16's range
+                slices = weights.mT @ v.transpose(1, 2).to(weights.dtype) / (weights.sum(2).unsqueeze(3) + _EPS)
+            return self.to_out((weights.to(v.dtype) @ self._refine(slices.to(v.dtype))).transpose(1, 2).flatten(2))
 
         # The slice projection and the temperature act on the few tokens, never on the points.
         temperature = self.temperature.view(-1, 1)
         tokens, bias = to_slices.weight[:, None] / temperature, to_slices.bias[:, None] / temperature.mT
-        slices, assignment = F.supertoken_pool(tokens, k, v, scale=1.0, token_bias=bias, eps=_EPS)
+        slices, assignment = pool(*read_pooling(tokens, k, v, scale=1.0, token_bias=bias), hard=False, eps=_EPS)
         refined = self._refine(slices.transpose(1, 2)).transpose(1, 2)
         return self.to_out(F.supertoken_unpool(assignment, refined).flatten(2))
 

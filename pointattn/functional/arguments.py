@@ -100,6 +100,49 @@ def read_attention(
     return scores, batched(v, packing)
 
 
+def read_weighted(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    keep: Tensor,
+    scale: float | None,
+    position: Position | None,
+    packing: Packing | None,
+    query_packing: Packing | None,
+) -> tuple[Scores, Tensor]:
+    """The scores and values of a weighted cross-attention."""
+    if keep is None:
+        raise TypeError("keep must be a tensor of decision scores; got None")
+    return read_attention(q, k, v, scale, position, None, keep, packing, query_packing)
+
+
+def read_pooling(
+    tokens: Tensor,
+    k: Tensor,
+    v: Tensor,
+    scale: float | None = None,
+    token_bias: Tensor | None = None,
+    packing: Packing | None = None,
+) -> tuple[Scores, Tensor]:
+    """The scores and values of a pooling. The points are the scores' queries, and the tokens their keys."""
+    clouds = check_heads("k", k, packing)
+    check_values("v", v, k.shape[:-1])
+    heads, dim = k.shape[-2:]
+    check_shape("tokens", tokens, (clouds, "tokens", heads, dim), ("tokens", heads, dim))
+    count = tokens.shape[-3]
+    if count == 0:
+        raise ValueError(f"tokens must hold at least one token; got shape {tuple(tokens.shape)}")
+    k, tokens, v = autocast_features(k=k, tokens=tokens, v=v)
+    if tokens.ndim == 3:
+        tokens = tokens.expand(clouds, -1, -1, -1)
+    if token_bias is not None:
+        token_bias = read_term("token_bias", token_bias, k, (clouds, count, heads), (count, heads))
+        token_bias = token_bias.expand(clouds, -1, -1)
+    bounds, scale = bounds_of(packing, k), read_scale(scale, dim)
+    scores = Scores(batched(k, packing), tokens, key_bias=token_bias, query_bounds=bounds, scale=scale)
+    return scores, batched(v, packing)
+
+
 def read_tokens(tokens: Tensor, rows_like: Tensor, bounds: Tensor | None) -> Tensor:
     """New values, of any width, for the tokens of a map or an assignment. Clouds may share one set."""
     is_shared = bounds is None and isinstance(tokens, Tensor) and tokens.ndim == 3

@@ -1,28 +1,28 @@
 """Point-wise attention, weighted cross-attention, and token reconstruction from its map."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from pointattn.backend import current_backend
-from pointattn.functional.arguments import read_attention, read_tokens, unbatched
-from pointattn.functional.handles import WatchedScores, held, in_full_precision
+from pointattn.functional.arguments import read_attention, read_tokens, read_weighted, unbatched
+from pointattn.functional.handles import GuardedWeights, Weights, held, in_full_precision
 from pointattn.ops.attention import attend
 from pointattn.packing import Packing
 from pointattn.position import Position
 from pointattn.reference import attention as reference
-from pointattn.reference.clouds import by_map, join
-from pointattn.scores import LOG2E, Scores
+from pointattn.reference.clouds import by_map, by_scores, join
+from pointattn.scores import LOG2E, SCORE_TENSORS, Scores
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class AttentionMap:
     """The map of a weighted cross-attention. It carries gradients, and holds no tokens x points tensor."""
 
-    _scores: WatchedScores
-    _lse: Tensor | None  # None on the reference backend
+    _weights: Weights  # its statistic is the log-sum-exp, or None on the reference backend
     _backend: str
 
     def dense(self) -> Tensor:
@@ -31,7 +31,7 @@ class AttentionMap:
         For packed points it is (heads, tokens, total), with each cloud's map in its own columns; if the tokens are
         packed too, also in its own rows.
         """
-        scores = self._scores.checked()
+        scores, _ = self._weights.read()
         maps = in_full_precision(functools.partial(by_map, lambda weights: weights), scores)
         if scores.query_bounds is not None:
             heads = zip(*(weights[0] for weights in maps), strict=True)
@@ -89,12 +89,7 @@ def weighted_cross_attention(
     Returns:
         The output, and the map for `reconstruct_tokens`.
     """
-    if keep is None:
-        raise TypeError("keep must be a tensor of decision scores; got None")
-    scores, v = read_attention(q, k, v, scale, position, None, keep, packing, query_packing)
-    scores, backend = scores._replace(q=held(scores.q)), current_backend()
-    out, lse = run_attention(scores, v, backend)
-    return out, AttentionMap(WatchedScores(scores), lse, backend)
+    return gather(*read_weighted(q, k, v, keep, scale, position, packing, query_packing), exposed=SCORE_TENSORS)
 
 
 def reconstruct_tokens(wca_map: AttentionMap, tokens: Tensor, *, normalize: str = "softmax") -> Tensor:
@@ -113,14 +108,26 @@ def reconstruct_tokens(wca_map: AttentionMap, tokens: Tensor, *, normalize: str 
         raise TypeError(f"wca_map must be the second result of weighted_cross_attention; got {type(wca_map).__name__}")
     if normalize not in ("softmax", "sum"):
         raise ValueError(f"normalize must be 'softmax' or 'sum'; got {normalize!r}")
-    scores = wca_map._scores.checked()
+    scores, lse = wca_map._weights.read()
     tokens = read_tokens(tokens, scores.q, scores.query_bounds)
-    if wca_map._lse is None:
+    if lse is None:
         formula = functools.partial(reference.reconstruct_tokens, normalize=normalize)
-        out = join(by_map(formula, scores, (tokens, scores.query_bounds)), scores.key_bounds)
+        out = join(by_scores(formula, scores, (tokens, scores.query_bounds)), scores.key_bounds)
     else:
-        out = attend(tokens, normalize == "softmax", wca_map._backend, *_transposed(scores, wca_map._lse))[0]
+        out = attend(tokens, normalize == "softmax", wca_map._backend, *_transposed(scores, lse))[0]
     return unbatched(out, scores.key_bounds)
+
+
+def gather(scores: Scores, v: Tensor, exposed: Sequence[str] = ()) -> tuple[Tensor, AttentionMap]:
+    """`weighted_cross_attention` for checked arguments.
+
+    Args:
+        exposed: the terms that whoever gets the map could change. None are, if it stays with the caller.
+    """
+    scores, backend = held(scores, exposed), current_backend()
+    out, lse = run_attention(scores, v, backend)
+    weights = GuardedWeights(scores, lse, functools.partial(_lse_of, backend)) if exposed else Weights(scores, lse)
+    return out, AttentionMap(weights, backend)
 
 
 def run_attention(scores: Scores, v: Tensor, backend: str) -> tuple[Tensor, Tensor | None]:
@@ -130,6 +137,10 @@ def run_attention(scores: Scores, v: Tensor, backend: str) -> tuple[Tensor, Tens
     else:
         out, _, lse, _ = attend(v, False, backend, *scores)
     return unbatched(out, scores.query_bounds), lse
+
+
+def _lse_of(backend: str, scores: Scores) -> Tensor | None:
+    return run_attention(scores, scores.k[..., :1], backend)[1]
 
 
 def _transposed(scores: Scores, lse: Tensor) -> Scores:

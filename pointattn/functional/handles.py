@@ -1,44 +1,90 @@
 """What the map of a cross-attention and the assignment of a pooling share: they form their weights again on use."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from pointattn import torch_internals as internals
+from pointattn.functional import relay
+from pointattn.functional.relay import Remake
+from pointattn.ops.operator import Operator
 from pointattn.scores import Scores, sum_dtype
-from pointattn.torch_internals import count_changes, is_transformed
 
 
-class WatchedScores:
-    """Scores that refuse to give other weights than they did at first."""
+class Weights:
+    """The weights of a handle that never leaves the function that made it, and so needs no guard.
 
-    def __init__(self, scores: Scores) -> None:
-        self.unchecked, self._versions = scores, _versions_of(scores)
+    Args:
+        statistic: the result of that call which carries a gradient: a map's log-sum-exp, or an assignment's mass.
+    """
 
-    def checked(self) -> Scores:
-        if self._versions is not None and _versions_of(self.unchecked) not in (self._versions, None):
-            raise RuntimeError(
-                "an argument of the call that made this map or assignment (the tokens, k, keep, a bias or a position) "
-                "has since been changed in place, or a view of the same tensor has, such as v from a joint projection. "
-                "Write x = x + y for x += y"
-            )
-        return self.unchecked
+    def __init__(self, scores: Scores, statistic: Tensor | None) -> None:
+        self.scores, self.statistic = scores, statistic
+
+    def read(self, of_scores: bool = True) -> tuple[Scores, Any]:
+        """The scores and the statistic. Without `of_scores` the caller needs only the statistic."""
+        return self.scores, self.statistic
+
+
+class GuardedWeights(Weights):
+    """Weights that raise an error once their scores have changed, and keep their gradient across a checkpoint.
+
+    Args:
+        scores: from `held`.
+        remake: computes the statistic from the scores.
+    """
+
+    def __init__(self, scores: Scores, statistic: Tensor | None, remake: Remake) -> None:
+        self.scores, self.statistic, self._remake = scores, statistic, remake
+        self._relay: relay.Relay | None = None
+        # Compiled code can pass only tensors to the checks that it runs, so one tensor says all that they need.
+        self._ticket: Any = None
+        if torch.compiler.is_compiling():
+            if not torch.is_grad_enabled():
+                self._ticket = _ISSUE_TICKET(scores.q)
+            return
+        self._ticket = torch.empty(0, device="cpu")
+        self._ticket.versions = [
+            (term, internals.count_changes(term))
+            for term in scores
+            if isinstance(term, Tensor) and not term.is_inference()
+        ]
+        self._relay = relay.going_out(scores, remake)
+        if self._relay is not None:
+            self.scores, self.statistic = self._relay.stand_ins(scores, statistic)
+
+    def read(self, of_scores: bool = True) -> tuple[Scores, Any]:
+        if self._ticket is not None:
+            self._check(of_scores)
+        if self._relay is None:
+            return relay.coming_in(self.scores, self.statistic, self._remake)
+        if not torch.compiler.is_compiling() and (checkpoint := internals.reentrant_checkpoint()) is not None:
+            self._relay.expect_from(checkpoint)
+        return self.scores, self.statistic
+
+    def _check(self, of_scores: bool) -> None:
+        needs_gradient = torch.is_grad_enabled()
+        if not torch.compiler.is_compiling():
+            _check(self._ticket, of_scores, needs_gradient)
+        elif needs_gradient or not _is_issued(self._ticket):
+            is_sound = _CHECK_TICKET(self.scores.q.detach(), self._ticket, of_scores, needs_gradient)
+            internals.assert_on_device(is_sound, "")  # the compiler would drop a check whose result is unused
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return WatchedScores, (self.checked(),)  # copies of tensors count their changes afresh
+        return GuardedWeights, (*self.read(), self._remake)  # copies of tensors count their changes afresh
 
 
-def _versions_of(scores: Scores) -> list[int] | None:
-    """How often each tensor has been changed in place, where PyTorch counts that."""
-    if torch.compiler.is_compiling():
-        return None
-    return [count_changes(term) for term in scores if isinstance(term, Tensor) and not term.is_inference()]
-
-
-def held(tokens: Tensor) -> Tensor:
-    """The tokens for a handle to keep. Callers like to add to theirs in place, so a copy where that would not show."""
-    return tokens.clone() if torch.compiler.is_compiling() or is_transformed() or tokens.is_inference() else tokens
+def held(scores: Scores, exposed: Sequence[str]) -> Scores:
+    """The scores, with a copy of each exposed term whose changes PyTorch would not count."""
+    counts_none = torch.compiler.is_compiling() or internals.is_transformed()
+    copies = {
+        name: term.clone()
+        for name in exposed
+        if (term := getattr(scores, name)) is not None and (counts_none or term.is_inference())
+    }
+    return scores._replace(**copies) if copies else scores
 
 
 def in_full_precision(weights_of: Callable[[Scores], list[Tensor]], scores: Scores) -> list[Tensor]:
@@ -47,3 +93,35 @@ def in_full_precision(weights_of: Callable[[Scores], list[Tensor]], scores: Scor
     with torch.autocast(scores.q.device.type, enabled=False):
         wide = weights_of(scores._replace(q=scores.q.to(dtype), k=scores.k.to(dtype)))
     return [weights.to(scores.q.dtype) for weights in wide]
+
+
+def issue_ticket(like: Tensor) -> Tensor:
+    """For a handle that compiled code makes without gradients: whether a reentrant checkpoint is the cause."""
+    return torch.tensor(internals.reentrant_checkpoint() is not None, device="cpu")
+
+
+def check_ticket(like: Tensor, ticket: Tensor, of_scores: bool, needs_gradient: bool) -> Tensor:
+    """Raises an error, or returns True."""
+    _check(ticket, of_scores, needs_gradient)
+    return like.new_ones((), dtype=torch.bool)
+
+
+def _is_issued(ticket: Tensor) -> bool:
+    """Whether it comes from `issue_ticket`. The ticket that eager code makes is empty, and has `versions`."""
+    return ticket.ndim == 0
+
+
+def _check(ticket: Tensor, of_scores: bool, needs_gradient: bool) -> None:
+    if needs_gradient and _is_issued(ticket) and ticket:
+        raise RuntimeError(relay.LOST_GRADIENT)
+    for term, version in getattr(ticket, "versions", ()) if of_scores else ():
+        if internals.count_changes(term) != version:
+            raise RuntimeError(
+                "an argument of the call that made this map or assignment (the tokens, k, keep, a bias or a position) "
+                "has since been changed in place, or a view of the same tensor has, such as v from a joint projection. "
+                "Write x = x + y for x += y"
+            )
+
+
+_ISSUE_TICKET = Operator(issue_ticket, lambda like: like.new_empty((), dtype=torch.bool, device="cpu"))
+_CHECK_TICKET = Operator(check_ticket, lambda like, *_: like.new_empty((), dtype=torch.bool))

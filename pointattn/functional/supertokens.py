@@ -1,51 +1,54 @@
 """Pooling points into supertokens and spreading them back, and offset attention, which is such a pooling."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from pointattn.backend import current_backend
-from pointattn.checks import autocast_features, check_shape
+from pointattn.checks import check_shape
 from pointattn.functional import arguments
-from pointattn.functional.arguments import batched, unbatched
+from pointattn.functional.arguments import unbatched
 from pointattn.functional.attention import run_attention
-from pointattn.functional.handles import WatchedScores, held, in_full_precision
+from pointattn.functional.handles import GuardedWeights, Weights, held, in_full_precision
 from pointattn.ops import supertokens as ops
 from pointattn.packing import Packing
 from pointattn.reference import supertokens as reference
 from pointattn.reference.attention import weighted_sum
 from pointattn.reference.clouds import Clouds, by_map, join
-from pointattn.scores import Scores
+from pointattn.scores import SCORE_TENSORS, Scores
+
+DEFAULT_EPS = 1e-6
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Assignment:
     """How points belong to supertokens. It carries gradients, and holds no tokens x points tensor."""
 
-    _scores: WatchedScores  # the points are its queries, and the tokens its keys
+    _weights: Weights  # the points are its queries, the tokens its keys, and their mass its statistic
     _index: Tensor | None  # None if soft
-    _mass: Tensor
     _lse: Tensor | None  # None on the reference backend
     _backend: str
 
     def index(self) -> Tensor:
         """Each point's likeliest supertoken, the lowest of equals: (batch, points, heads), or (total, heads)."""
         if self._index is not None:
-            return unbatched(self._index.clone(), self._scores.unchecked.query_bounds)
-        scores = self._scores.checked()
+            return unbatched(self._index.clone(), self._weights.scores.query_bounds)
         with torch.no_grad():
-            return _pool(scores, scores.q[..., :1], True, 0.0, self._backend)[1].index()
+            scores, _ = self._weights.read()
+            index: Any = _run_pool(scores, scores.q[..., :1], True, 0.0, self._backend)[3]
+        return unbatched(index, scores.query_bounds)
 
     def mass(self) -> Tensor:
         """Each supertoken's summed weight, with its gradient: (batch, tokens, heads), in float32."""
-        return self._mass
+        return self._weights.read(of_scores=False)[1].clone()
 
     def dense(self) -> Tensor:
         """The weights as a matrix, for a plot: (batch, heads, points, tokens), or packed (heads, total, tokens)."""
-        scores = self._scores.checked()
+        scores, _ = self._weights.read()
         weights = in_full_precision(lambda wide: _by_assignment(lambda weights: weights, wide, self._index), scores)
         return unbatched(torch.cat(weights, dim=2), scores.query_bounds)
 
@@ -58,7 +61,7 @@ def supertoken_pool(
     hard: bool = False,
     scale: float | None = None,
     token_bias: Tensor | None = None,
-    eps: float = 1e-6,
+    eps: float = DEFAULT_EPS,
     packing: Packing | None = None,
 ) -> tuple[Tensor, Assignment]:
     """Share each point among the tokens by `softmax(scale * token.k + token_bias)`, and average v in each token.
@@ -76,23 +79,7 @@ def supertoken_pool(
     Returns:
         The pooled values, (batch, tokens, heads, width of v), and the assignment for `supertoken_unpool`.
     """
-    clouds = arguments.check_heads("k", k, packing)
-    arguments.check_values("v", v, k.shape[:-1])
-    heads, dim = k.shape[-2:]
-    check_shape("tokens", tokens, (clouds, "tokens", heads, dim), ("tokens", heads, dim))
-    count = tokens.shape[-3]
-    if count == 0:
-        raise ValueError(f"tokens must hold at least one token; got shape {tuple(tokens.shape)}")
-    k, tokens, v = autocast_features(k=k, tokens=tokens, v=v)
-    tokens = held(tokens)
-    if tokens.ndim == 3:
-        tokens = tokens.expand(clouds, -1, -1, -1)
-    if token_bias is not None:
-        token_bias = arguments.read_term("token_bias", token_bias, k, (clouds, count, heads), (count, heads))
-        token_bias = token_bias.expand(clouds, -1, -1)
-    bounds, scale = arguments.bounds_of(packing, k), arguments.read_scale(scale, dim)
-    scores = Scores(batched(k, packing), tokens, key_bias=token_bias, query_bounds=bounds, scale=scale)
-    return _pool(scores, batched(v, packing), hard, eps, current_backend())
+    return pool(*arguments.read_pooling(tokens, k, v, scale, token_bias, packing), hard, eps, exposed=SCORE_TENSORS)
 
 
 def supertoken_unpool(assignment: Assignment, tokens: Tensor) -> Tensor:
@@ -107,7 +94,7 @@ def supertoken_unpool(assignment: Assignment, tokens: Tensor) -> Tensor:
     """
     if not isinstance(assignment, Assignment):
         raise TypeError(f"assignment must be the second result of supertoken_pool; got {type(assignment).__name__}")
-    scores, index = assignment._scores.checked(), assignment._index
+    (scores, _), index = assignment._weights.read(), assignment._index
     tokens = arguments.read_tokens(tokens, scores.k, None)
     if index is None:
         return run_attention(scores, tokens, assignment._backend)[0]
@@ -133,20 +120,41 @@ def offset_attention(
     """
     scores, v = arguments.read_attention(q, k, v, scale, None, None, None, packing, None)
     check_shape("q", q, k.shape)
-    return unbatched(_pool(scores, v, False, eps, current_backend())[0], packing)
+    return unbatched(_run_pool(scores, v, False, eps, current_backend())[0], packing)
 
 
-def _pool(scores: Scores, v: Tensor, hard: bool, eps: float, backend: str) -> tuple[Tensor, Assignment]:
+def pool(
+    scores: Scores, v: Tensor, hard: bool, eps: float = DEFAULT_EPS, exposed: Sequence[str] = ()
+) -> tuple[Tensor, Assignment]:
+    """`supertoken_pool` for checked arguments.
+
+    Args:
+        exposed: the terms that whoever gets the assignment could change. None are, if it stays with the caller.
+    """
+    scores, backend = held(scores, exposed), current_backend()
+    pooled, mass, lse, index = _run_pool(scores, v, hard, eps, backend)
+    weights = GuardedWeights(scores, mass, functools.partial(_mass_of, backend)) if exposed else Weights(scores, mass)
+    return pooled, Assignment(weights, index, lse, backend)
+
+
+def _run_pool(
+    scores: Scores, v: Tensor, hard: bool, eps: float, backend: str
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """The pooled values, the mass, the log-sum-exp unless the reference ran, and the index if hard."""
     if not eps >= 0:
         raise ValueError(f"eps must be 0 or more; got {eps}")
     if backend != "reference":
         pooled, mass, lse, index, _ = ops.pool(v, bool(hard), float(eps), backend, *scores)
-        return pooled, Assignment(WatchedScores(scores), index if hard else None, mass, lse, backend)
+        return pooled, mass, lse, index if hard else None
     index = join(by_map(lambda soft: soft.argmax(dim=-1).mT, scores), scores.query_bounds) if hard else None
     formula = functools.partial(reference.supertoken_pool, hard=hard, eps=eps)
     pooled = join(_by_assignment(formula, scores, index, (v, scores.query_bounds)), scores.key_bounds)
-    mass = join(_by_assignment(reference.token_mass, scores, index), scores.key_bounds)
-    return pooled, Assignment(WatchedScores(scores), index, mass, None, backend)
+    return pooled, join(_by_assignment(reference.token_mass, scores, index), scores.key_bounds), None, index
+
+
+def _mass_of(backend: str, scores: Scores) -> Tensor:
+    """The soft mass, whose gradient the hard one shares."""
+    return _run_pool(scores, scores.q[..., :1], False, DEFAULT_EPS, backend)[1]
 
 
 def _by_assignment(

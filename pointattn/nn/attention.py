@@ -5,9 +5,15 @@ from torch import Tensor, nn
 
 from pointattn import functional as F
 from pointattn.checks import are_plain, check_clouds, check_queries, check_shape
+from pointattn.functional.arguments import read_pooling, read_weighted
+from pointattn.functional.attention import gather
+from pointattn.functional.supertokens import pool
 from pointattn.nn.position_bias import PositionBias
 from pointattn.packing import Packing
 from pointattn.position import Position
+from pointattn.scores import SCORE_TENSORS, Scores
+
+_ALL_BUT_KEYS = tuple(name for name in SCORE_TENSORS if name != "k")
 
 
 class _MultiHead(nn.Module):
@@ -99,11 +105,11 @@ class SupertokenAttention(_MultiHead):
         check_clouds("x", x, packing, self.dim)
         if self.heads > 1 or not are_plain(self.kv, self.projection):
             k, v = self._split_heads(self.kv(x))
-            pooled, assignment = F.supertoken_pool(self.supertokens, k, v, hard=self.hard, packing=packing)
+            pooled, assignment = pool(*read_pooling(self.supertokens, k, v, packing=packing), self.hard)
             return self.projection(F.supertoken_unpool(assignment, self._refine(pooled)).flatten(-2))
         # With one head every projection commutes with the pooling, so only the few tokens are projected.
         (to_k, to_v), points = self.kv.weight.chunk(2), x.unsqueeze(-2)
-        pooled, assignment = F.supertoken_pool(self.supertokens @ to_k, points, points, hard=self.hard, packing=packing)
+        pooled, assignment = pool(*read_pooling(self.supertokens @ to_k, points, points, packing=packing), self.hard)
         return F.supertoken_unpool(assignment, self.projection(self._refine(pooled @ to_v.mT))).squeeze(-2)
 
     def _refine(self, pooled: Tensor) -> Tensor:
@@ -148,7 +154,8 @@ class WeightedCrossAttention(_MultiHead):
         Returns:
             Like `tokens`.
         """
-        return self.attend(tokens, x, keep, token_xyz, xyz, packing, token_packing)[0]
+        out, _ = gather(*self._project(tokens, x, keep, token_xyz, xyz, packing, token_packing))
+        return self.projection(out.flatten(-2))
 
     def attend(
         self,
@@ -161,6 +168,20 @@ class WeightedCrossAttention(_MultiHead):
         token_packing: Packing | None = None,
     ) -> tuple[Tensor, F.AttentionMap]:
         """What `forward` returns, and the map for `reconstruct_tokens`."""
+        # Nobody else has the keys, so the map needs no copy of them.
+        out, wca_map = gather(*self._project(tokens, x, keep, token_xyz, xyz, packing, token_packing), _ALL_BUT_KEYS)
+        return self.projection(out.flatten(-2)), wca_map
+
+    def _project(
+        self,
+        tokens: Tensor,
+        x: Tensor,
+        keep: Tensor,
+        token_xyz: Tensor | None,
+        xyz: Tensor | None,
+        packing: Packing | None,
+        token_packing: Packing | None,
+    ) -> tuple[Scores, Tensor]:
         clouds = check_clouds("x", x, packing, self.dim)
         token_packing = check_queries("tokens", tokens, clouds, packing, token_packing, self.dim)
         position: Position | None = None
@@ -168,10 +189,7 @@ class WeightedCrossAttention(_MultiHead):
             coordinates = _coordinates("xyz", xyz, x), _coordinates("token_xyz", token_xyz, tokens)
             position = self.position_bias(*coordinates, packing, token_packing)
         q, (k, v) = self.q(tokens).unflatten(-1, (self.heads, -1)), self._split_heads(self.kv(x))
-        out, wca_map = F.weighted_cross_attention(
-            q, k, v, keep, position=position, packing=packing, query_packing=token_packing
-        )
-        return self.projection(out.flatten(-2)), wca_map
+        return read_weighted(q, k, v, keep, None, position, packing, token_packing)
 
 
 def _coordinates(name: str, xyz: Tensor | None, features: Tensor) -> Tensor:

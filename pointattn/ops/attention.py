@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pointattn.ops import scored
-from pointattn.ops.operator import Operator
+from pointattn.ops.operator import Operator, is_output_changed
 from pointattn.scores import Attended, Scores, empty_like
 
 
@@ -43,6 +43,8 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) -> None
 
 def _backward(ctx: Any, *grad_outputs: Any) -> tuple[Any, ...]:
     (v, *attended), scores = scored.load_with_scores(ctx)
+    if is_output_changed(ctx):
+        attended = attend(v, ctx.exp_scores, ctx.backend, *scores)
     upstream = Attended(*grad_outputs)
     grad_out = torch.zeros_like(Attended(*attended).out) if upstream.out is None else upstream.out
     grad_v, *others = attend_backward(grad_out, upstream.lse, v, ctx.exp_scores, ctx.backend, *attended, *scores)
@@ -70,6 +72,7 @@ attend = Operator(
     _save,
     _backward,
     schema=f"(Tensor v, bool exp_scores, str backend, {scored.schema_of(Scores)}) -> {scored.results_of(Attended)}",
+    saves_output=True,
 )
 attend_backward = Operator(
     attention_backward,

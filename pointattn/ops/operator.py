@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pointattn import torch_internals as internals
+from pointattn.backend import current_backend
 
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
@@ -24,6 +25,8 @@ class Operator:
         save, backward: as `setup_context` and `backward` of `torch.library.register_autograd`. Without them,
             differentiating through the results raises.
         schema: for a function whose annotations do not spell out its arguments.
+        saves_output: whether `save` keeps the first of several results. Callers may still change it in place, so
+            `backward` must compute it again if `is_output_changed`.
     """
 
     def __init__(
@@ -33,11 +36,12 @@ class Operator:
         save: Callable[..., None] | None = None,
         backward: Callable[..., Any] | None = None,
         schema: str | None = None,
+        saves_output: bool = False,
     ) -> None:
-        self.run = run
+        self.run, self.saves_output = run, saves_output
         schema = schema or torch.library.infer_schema(run, mutates_args=())
         self.registered = torch.library.custom_op(
-            f"pointattn::{run.__name__}", self._run, mutates_args=(), schema=schema
+            f"pointattn::{run.__name__}", self._run_dispatched, mutates_args=(), schema=schema
         )
         self.registered.register_fake(fake)
         self.differentiable: Callable[..., Any] = self.registered
@@ -52,20 +56,24 @@ class Operator:
 
             def forward(ctx: Any, *arguments: Any) -> Any:
                 results = self._run(*arguments)
-                save(ctx, arguments, results)
+                if saves_output:  # autograd does not count the changes of `data`, and so raises no error for them
+                    ctx.output_witness = internals.watch_changes(results[0])
+                    ctx.output_version = internals.count_changes(results[0])
+                save(ctx, arguments, (results[0].data, *results[1:]) if saves_output else results)
                 return results
 
             self.differentiable = self._as_function(forward=forward, backward=backward)
 
     def __call__(self, *arguments: Any) -> Any:
         if torch.compiler.is_compiling():
-            return self.registered(*arguments)
+            return self._changeable(self.registered(*arguments))
         if internals.has_tangent(*arguments):  # torch would drop it silently
             raise NotImplementedError("pointattn has forward-mode derivatives only under use_backend('reference')")
         if internals.is_transformed():  # functionalization, unlike the other transforms, refuses an autograd.Function
-            return self.registered(*arguments) if internals.is_functionalized() else self.transformable(*arguments)
+            call = self.registered if internals.is_functionalized() else self.transformable
+            return self._changeable(call(*arguments))
         if is_intercepted(arguments[0]):
-            return self.registered(*arguments)
+            return self._changeable(self.registered(*arguments))
         if torch.is_grad_enabled() and internals.any_requires_grad(*arguments):
             return self.differentiable(*arguments)
         return self._run(*arguments)
@@ -74,6 +82,14 @@ class Operator:
         # The public function has already cast for autocast; sums in float32 must stay in float32.
         with internals.without_autocast():
             return self.run(*arguments)
+
+    def _run_dispatched(self, *arguments: Any) -> Any:
+        current_backend()  # compiled code gets its only chance to tell a checkpoint around it
+        return self._run(*arguments)
+
+    def _changeable(self, results: Any) -> Any:
+        """Outside plain eager code, nothing tells a backward pass that its output has changed. Callers get a copy."""
+        return (results[0].clone(), *results[1:]) if self.saves_output and may_need_gradient(results[0]) else results
 
     def _run_registered(self, *arguments: Any) -> Any:
         results = self.registered(*arguments)
@@ -99,6 +115,11 @@ class Operator:
 def may_need_gradient(tensor: Tensor) -> bool:
     """Under `torch.vmap` a tensor hides that it does."""
     return torch.is_grad_enabled() and (tensor.requires_grad or internals.is_transformed())
+
+
+def is_output_changed(ctx: Any) -> bool:
+    """Whether the output of an operator with `saves_output` has been changed in place since its forward pass."""
+    return hasattr(ctx, "output_witness") and internals.count_changes(ctx.output_witness) != ctx.output_version
 
 
 def is_intercepted(tensor: Tensor) -> bool:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pointattn.ops import scored
-from pointattn.ops.operator import Operator
+from pointattn.ops.operator import Operator, is_output_changed
 from pointattn.scores import Pooled, Scores, empty_like, empty_output, sum_dtype
 
 _SCORES = scored.schema_of(Scores)
@@ -42,6 +42,8 @@ def _save_pool(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, ...]) ->
 
 def _pool_backward(ctx: Any, *grad_outputs: Any) -> tuple[Any, ...]:
     (v, *pooled), scores = scored.load_with_scores(ctx)
+    if is_output_changed(ctx):
+        pooled = pool(v, *ctx.options, *scores)
     upstream = Pooled(*grad_outputs)
     grad_pooled = torch.zeros_like(Pooled(*pooled).values) if upstream.values is None else upstream.values
     grad_v, *others = pool_backward(grad_pooled, upstream.mass, v, *ctx.options, *pooled, *scores)
@@ -85,6 +87,7 @@ pool = Operator(
     _save_pool,
     _pool_backward,
     schema=f"(Tensor v, bool hard, float eps, str backend, {_SCORES}) -> {scored.results_of(Pooled)}",
+    saves_output=True,
 )
 pool_backward = Operator(
     supertoken_pool_backward,

@@ -5,6 +5,7 @@ from einops import einsum, rearrange
 from torch import Tensor
 
 from pointattn.position import Position
+from pointattn.scores import LOG2E, sum_dtype
 
 
 def position_bias(position: Position) -> Tensor:
@@ -13,7 +14,7 @@ def position_bias(position: Position) -> Tensor:
     return (hidden * position.weight).sum(dim=-1)
 
 
-def attention_map(
+def attention_scores(
     q: Tensor,
     k: Tensor,
     scale: float,
@@ -21,7 +22,7 @@ def attention_map(
     key_bias: Tensor | None = None,
     keep: Tensor | None = None,
 ) -> Tensor:
-    """Each query's softmax over the points, (batch, heads, queries, points).
+    """(batch, heads, queries, points), and -inf for a masked point.
 
     Args:
         q: (batch, queries, heads, dim).
@@ -29,16 +30,26 @@ def attention_map(
         key_bias: (batch, points, heads).
         keep: (batch, points), the decision scores.
     """
-    scores = scale * einsum(q, k, "b s h d, b n h d -> b h s n")
+    if q.dtype == torch.float16:  # the products of raw features leave its range
+        q, k = q.float(), k.float()
+    with torch.autocast(q.device.type, enabled=False):
+        scores = scale * einsum(q, k, "b s h d, b n h d -> b h s n")
     if keep is not None:
         scores = scores * rearrange(keep, "b n -> b 1 1 n")
     if position is not None:
         scores = scores + position_bias(position)[:, None]
-    if key_bias is None:
+    if key_bias is not None:
+        is_masked = key_bias < -torch.finfo(key_bias.dtype).max / LOG2E  # the kernels' scores are in base 2
+        scores = scores + key_bias.masked_fill(is_masked, -torch.inf).mT[:, :, None]
+    return scores
+
+
+def attention_map(scores: Tensor, may_be_masked: bool = False) -> Tensor:
+    """Each query's softmax over the points. A query whose points are all masked has no weights."""
+    if not may_be_masked:
         return scores.softmax(dim=-1)
-    key_bias = key_bias.mT[:, :, None]
-    has_no_key = (key_bias == -torch.inf).all(dim=-1, keepdim=True)
-    return (scores + key_bias.masked_fill(has_no_key, 0)).softmax(dim=-1).masked_fill(has_no_key, 0)
+    has_no_key = (scores == -torch.inf).all(dim=-1, keepdim=True)
+    return scores.masked_fill(has_no_key, 0).softmax(dim=-1).masked_fill(has_no_key, 0)
 
 
 def weighted_sum(weights: Tensor, v: Tensor) -> Tensor:
@@ -46,8 +57,9 @@ def weighted_sum(weights: Tensor, v: Tensor) -> Tensor:
     return einsum(weights.to(v.dtype), v, "b h s n, b n h d -> b s h d")
 
 
-def reconstruct_tokens(wca_map: Tensor, tokens: Tensor, normalize: str) -> Tensor:
-    """Spread (batch, tokens, heads, dim) back over the points of a (batch, heads, tokens, points) map."""
+def reconstruct_tokens(scores: Tensor, tokens: Tensor, normalize: str) -> Tensor:
+    """Spread (batch, tokens, heads, dim) back over the points, by the map of (batch, heads, tokens, points) scores."""
     if normalize == "softmax":
-        return weighted_sum(wca_map.mT.softmax(dim=-1), tokens)
-    return weighted_sum(wca_map.mT / wca_map.mT.sum(dim=-1, keepdim=True), tokens)
+        return weighted_sum(attention_map(scores).mT.softmax(dim=-1), tokens)
+    # A point's column of the map divided by its sum, through logarithms since the whole column can underflow.
+    return weighted_sum(scores.log_softmax(dim=-1, dtype=sum_dtype(scores)).mT.softmax(dim=-1), tokens)

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from pointattn.position import Position
-from pointattn.reference.attention import attention_map
+from pointattn.reference.attention import attention_map, attention_scores
 from pointattn.scores import Scores
 
 # A tensor with a batch axis, and the bounds of its clouds if it is packed along its second axis.
@@ -24,16 +24,22 @@ def by_cloud(formula: Callable[..., Tensor], *arguments: Clouds) -> list[Tensor]
 
 def by_map(formula: Callable[..., Tensor], scores: Scores, *arguments: Clouds) -> list[Tensor]:
     """`by_cloud` for a formula whose first argument is the attention map of `scores`."""
+    may_be_masked = scores.key_bias is not None
+    return by_scores(lambda dense, *others: formula(attention_map(dense, may_be_masked), *others), scores, *arguments)
 
-    def with_map(
+
+def by_scores(formula: Callable[..., Tensor], scores: Scores, *arguments: Clouds) -> list[Tensor]:
+    """`by_cloud` for a formula whose first argument is the matrix of `scores`."""
+
+    def with_scores(
         q: Tensor, u: Tensor, k: Tensor, t: Tensor, key_bias: Tensor | None, keep: Tensor | None, *others: Tensor
     ) -> Tensor:
         position = None if scores.weight is None else Position(u, t, scores.weight)
-        return formula(attention_map(q, k, scores.scale, position, key_bias, keep), *others)
+        return formula(attention_scores(q, k, scores.scale, position, key_bias, keep), *others)
 
     queries = [(tensor, scores.query_bounds) for tensor in (scores.q, scores.u)]
     keys = [(tensor, scores.key_bounds) for tensor in (scores.k, scores.t, scores.key_bias, scores.key_gain)]
-    return by_cloud(with_map, *queries, *keys, *arguments)
+    return by_cloud(with_scores, *queries, *keys, *arguments)
 
 
 def join(results: list[Tensor], bounds: Tensor | None) -> Tensor:

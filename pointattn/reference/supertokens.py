@@ -23,4 +23,5 @@ def supertoken_pool(assignment: Tensor, v: Tensor, hard: bool, eps: float) -> Te
     mass = token_mass(assignment)
     # Not clamp: whether that passes a gradient at a count of exactly 1 depends on the version of torch.
     divisor = torch.where(mass >= 1, mass, 1) if hard else mass + eps
+    divisor = divisor.masked_fill(divisor < torch.finfo(divisor.dtype).tiny, torch.inf)  # a token without points is 0
     return weighted_sum(assignment.mT / divisor.mT[..., None], v)

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 import torch
 from hypothesis import given
@@ -72,25 +74,36 @@ def build(formula, dtype=torch.float64, points=21):
 
 @every_layer
 @pytest.mark.parametrize("training", [True, False])
-@pytest.mark.parametrize("name", ["auto", "torch"])
-def test_matches_its_formula(formula, training, name):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_matches_its_formula(formula, training, is_large, request):
+    if is_large:
+        request.getfixturevalue("nothing_is_small")
     layer, *inputs = build(formula)
-    with use_backend(name):
-        assert_matches(layer.train(training), formula, *inputs, call=call)
+    assert_matches(layer.train(training), formula, *inputs, call=call)
 
 
 @every_layer
-def test_float32_on_every_backend(formula, backend):
+def test_float32_on_every_backend(formula, backend, nothing_is_small):
     layer, *inputs = build(formula, torch.float32)
     assert_matches(layer, formula, *inputs, call=call, rtol=1e-4, atol=1e-4)
 
 
 @every_layer
-@pytest.mark.parametrize("name", ["auto", "torch"])
-def test_autocast(formula, name):
+@pytest.mark.parametrize("is_large", [False, True])
+def test_autocast(formula, is_large, request):
+    if is_large:
+        request.getfixturevalue("nothing_is_small")
     layer, *inputs = build(formula, torch.float32)
-    with use_backend(name):
-        assert_trains_under_autocast(layer, *as_arguments(inputs))
+    assert_trains_under_autocast(layer, *as_arguments(inputs))
+
+
+@pytest.mark.parametrize("formula", [pct, xca, transolver])
+@pytest.mark.parametrize("inside", ["nothing", "checkpoint", "compile"])
+def test_a_named_backend_runs_or_says_why_not(formula, inside):
+    layer, x = build(formula)
+    run = {"nothing": call, "checkpoint": functools.partial(checkpoint, use_reentrant=False), "compile": compiled}
+    with use_backend("triton"), pytest.raises(RuntimeError, match="do not take float64"):
+        run[inside](layer, x)
 
 
 @every_layer
@@ -119,7 +132,7 @@ def test_compiles_whole(formula, nothing_is_small):
     ("formula", "name"),
     [(pct, "q_conv"), (pct, "trans_conv"), (transolver, "in_project_slice"), (point_transformer, "linear_w.0")],
 )
-def test_hooks_on_sublayers_are_honoured(formula, name):
+def test_hooks_on_sublayers_are_honoured(formula, name, nothing_is_small):
     layer, *inputs = build(formula)
     layer.get_submodule(name).register_forward_hook(lambda module, inputs, out: out.square())
     with use_backend("torch"):
@@ -199,8 +212,11 @@ def test_dropout_acts_on_the_attention_and_on_the_result(formula, inner, outer, 
     torch.testing.assert_close(out, 2 * bias * (out != 0))
 
 
-def test_transolver_sums_float16_without_overflow():
+@pytest.mark.parametrize("is_hooked", [False, True])
+def test_transolver_sums_float16_without_overflow(is_hooked):
     layer = compat.Physics_Attention_Irregular_Mesh(4, 1, 4, slice_num=1).to(DEVICE)
+    if is_hooked:
+        layer.in_project_slice.register_forward_hook(lambda *_: None)
     x = torch.full((1, 20_000, 4), 50.0, device=DEVICE)
     expected = transolver(layer, x)
     torch.testing.assert_close(layer.half()(x.half()).float(), expected, rtol=0.01, atol=0.02)
@@ -213,11 +229,11 @@ def test_point_transformer_on_clouds_of_any_size(lengths, nsample, padding, cumu
     layer.linear_w[0].momentum = None if cumulative_average else 0.3
     offset = torch.tensor([*lengths, 4]).cumsum(0)
     with use_backend("torch"), pytest.MonkeyPatch.context() as patch:
-        patch.setattr("pointattn.nn.variants.vector.small_size", lambda features: 0)  # several chunks
+        patch.setattr("pointattn.nn.variants.vector._small_size", lambda features: 0)  # several chunks
         assert_matches(layer, point_transformer, leaf(offset[-1], 3), leaf(offset[-1], 5), offset, call=call)
 
 
-def test_point_transformer_statistics_survive_a_large_mean():
+def test_point_transformer_statistics_survive_a_large_mean(nothing_is_small):
     layer, xyz, x, offset = build(point_transformer, torch.float32)
     with use_backend("torch"):
         out = layer([xyz, x + 300, offset])
@@ -225,7 +241,7 @@ def test_point_transformer_statistics_survive_a_large_mean():
     torch.testing.assert_close(out, expected.float(), rtol=1e-5, atol=1e-3)
 
 
-def test_point_transformer_recomputes_with_the_weights_of_the_call():
+def test_point_transformer_recomputes_with_the_weights_of_the_call(nothing_is_small):
     (layer, *inputs), other = build(point_transformer), build(point_transformer)[0]
 
     def borrowed(layer, *inputs):

@@ -5,6 +5,8 @@ from torch import Tensor, nn
 
 from pointattn import functional as F
 from pointattn.checks import are_plain, check_clouds, check_shape
+from pointattn.functional.arguments import read_pooling
+from pointattn.functional.supertokens import pool
 from pointattn.nn.blocks.layers import PointBatchNorm, check_positive
 from pointattn.packing import Packing
 
@@ -37,7 +39,10 @@ class SupertokenOptimization(nn.Module):
             queries = queries @ self.key.weight
         else:
             keys, values = self.key(keys), self.value(values)
-        pooled, assignment = F.supertoken_pool(queries.unsqueeze(-2), keys, values, hard=self.hard, packing=packing)
+        scores, values = read_pooling(queries.unsqueeze(-2), keys, values, packing=packing)
+        # The points' keys, which are the scores' queries, are a new tensor unless the norm has been replaced.
+        owns_keys = type(self.norm) is PointBatchNorm and are_plain(self.norm.norm)
+        pooled, assignment = pool(scores, values, self.hard, exposed=("k",) if owns_keys else ("q", "k"))
         update = self.value(pooled.squeeze(-2)) if folds else pooled.squeeze(-2)
         return self.supertokens.to(update.dtype) + update, assignment
 

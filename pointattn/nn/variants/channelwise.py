@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor, nn
 
-from pointattn.checks import check_clouds, check_float, check_shape
+from pointattn.checks import are_plain, check_clouds, check_float, check_shape
 from pointattn.nn.attention import ChannelAttention, PointAttention
-from pointattn.nn.blocks.layers import check_positive, cloud_mean
+from pointattn.nn.blocks.layers import at_least_float32, check_positive, cloud_mean, project_coordinates
 from pointattn.packing import Packing
 
 
@@ -70,6 +70,14 @@ class CoordinateChannelAttention(nn.Module):
         check_shape("xyz", xyz, (*x.shape[:-1], 3))
         check_float("xyz", xyz, x.device)
         xyz = xyz.double()
-        centred = (xyz - cloud_mean(xyz, packing)).to(x.dtype)
-        q, k = (projected.unflatten(-1, (self.dim, -1)) for projected in (self.q(centred), self.k(x)))
-        return self.projection(((q * k).softmax(-1) * self.v(k)).max(-1).values)
+        q = self._queries(xyz - cloud_mean(xyz, packing))
+        q, k = (projected.unflatten(-1, (self.dim, -1)) for projected in (q, self.k(x)))
+        return self.projection(((q * k).softmax(-1).to(k.dtype) * self.v(k)).max(-1).values)
+
+    def _queries(self, centred: Tensor) -> Tensor:
+        """In float32 at least: in 16 bits or TF32, neighbours far from the centre would get the same query."""
+        if not are_plain(self.q):
+            with torch.autocast(centred.device.type, enabled=False):
+                return self.q(centred.to(self.projection.weight.dtype))
+        matrix = at_least_float32(self.q.weight).mT
+        return project_coordinates(centred.to(matrix.dtype), matrix) + self.q.bias

@@ -2,13 +2,12 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import normalize
+from torch.nn.functional import normalize, threshold
 
 from pointattn import functional as F
 from pointattn.backend import MAX_KERNEL_WIDTH
 from pointattn.checks import check_clouds
 from pointattn.nn.blocks.layers import LinearNormReLU, at_least_float32
-from pointattn.nn.variants.shortcuts import prefers_formula
 from pointattn.packing import Packing
 
 _EPS = 1e-9
@@ -49,14 +48,12 @@ class RelationAttention(nn.Module):
         # Pooling ones with an eps of 1 gives sum / (sum + 1). Cosines keep each column's sum between e^-2 and e^2.
         share = at_least_float32(F.offset_attention(q, k, torch.ones_like(v[..., :1]), eps=1.0, packing=packing))
         divided = (v / (share / (1 - share) + _EPS)).to(v.dtype)
-        return self.projection(x - F.point_attention(q, k, divided, scale=1.0, packing=packing).squeeze(-2)).relu()
+        out = self.projection(x - F.point_attention(q, k, divided, scale=1.0, packing=packing).squeeze(-2))
+        return threshold(out, 0, 0)  # unlike relu, it lets callers change the result before the backward pass
 
 
 def one_head_offset_attention(q: Tensor, k: Tensor, v: Tensor, packing: Packing | None = None) -> Tensor:
     """`F.offset_attention` on (batch, points, width) or packed (total, width)."""
-    if packing is None and prefers_formula(v.shape[0] * v.shape[1] ** 2, v):
-        weights = at_least_float32(q @ k.mT).softmax(-1)
-        return (weights / (_EPS + weights.sum(1, keepdim=True))).to(v.dtype).mT @ v
     # Values too wide for the kernels go as several heads with the same scores.
     heads = -(-v.shape[-1] // MAX_KERNEL_WIDTH)
     heads = 1 if v.shape[-1] % heads else heads

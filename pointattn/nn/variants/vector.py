@@ -12,9 +12,11 @@ from pointattn.backend import current_backend
 from pointattn.checks import are_plain, autocast_features, check_clouds, check_float, check_shape
 from pointattn.nn.blocks.edges import in_chunks
 from pointattn.nn.blocks.layers import at_least_float32, check_positive, normalize_rows
-from pointattn.nn.variants.shortcuts import prefers_formula, small_size
 from pointattn.ops.grouping import NEIGHBOR_SUM
 from pointattn.packing import Packing
+
+# Below this many elements the edges stay in a CPU's cache, or cost a GPU less than the launches that would avoid them.
+_CPU_SMALL, _GPU_SMALL = 2**21, 2**24
 
 
 class VectorAttention(nn.Module):
@@ -78,8 +80,8 @@ class VectorAttention(nn.Module):
             logits = _on_edges(finish, logits)
             return (logits if masked is None else logits.masked_fill(masked[..., None], -torch.inf)).softmax(1)
 
-        elements = index.numel() * q.shape[1]
-        if not elements or prefers_formula(elements, q) or not are_plain(widen, norm, rectify, narrow):
+        keeps_edges = index.numel() * q.shape[1] <= _small_size(q) or current_backend() == "reference"
+        if keeps_edges or not are_plain(widen, norm, rectify, narrow):
             position = widen(hidden)
             # Subtracting q would negate every edge's gradient.
             logits = _on_edges([norm, rectify, narrow], (_gather(k, index) + position).add_(-q[:, None]))
@@ -97,6 +99,10 @@ class VectorAttention(nn.Module):
         by_weight = widen.weight.unflatten(0, (-1, weights.shape[2]))
         position = torch.einsum("pwh,swh->psw", weights.mT @ hidden, by_weight).flatten(1)
         return _in_chunks(_weighted_sum, v, index, weights) + position + widen.bias.to(v.dtype)
+
+
+def _small_size(features: Tensor) -> int:
+    return _CPU_SMALL if features.is_cpu else _GPU_SMALL
 
 
 def _gather(table: Tensor, index: Tensor) -> Tensor:
@@ -123,7 +129,7 @@ def _in_chunks(function: Callable[..., Tensor], table: Tensor, index: Tensor, *p
     def on_chunk(table: Tensor, index: Tensor, *per_point: Tensor) -> Tensor:
         return function(_gather(table, index), *per_point)
 
-    return in_chunks(on_chunk, table, index, *per_point, elements=small_size(table))
+    return in_chunks(on_chunk, table, index, *per_point, elements=_small_size(table))
 
 
 def _normalised_terms(

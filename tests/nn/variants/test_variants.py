@@ -1,6 +1,7 @@
 import pytest
 import torch
 from torch.nn.functional import cosine_similarity, elu, normalize
+from torch.utils.checkpoint import checkpoint
 
 from pointattn import Packing, nn, use_backend
 from tests.nn.variants.support import (
@@ -98,11 +99,19 @@ def build(formula, *rows, dtype=torch.float64):
 
 
 @every_variant
-@pytest.mark.parametrize("name", ["auto", "torch"])
-def test_matches_its_formula(formula, name):
+def test_matches_its_formula(formula):
     layer, *inputs = build(formula, 2, POINTS)
-    with use_backend(name):
-        assert_matches(layer, formula, *inputs)
+    assert_matches(layer, formula, *inputs)
+
+
+def test_vector_attention_matches_its_formula_without_keeping_the_edges(nothing_is_small):
+    layer, *inputs = build(vector, 2, POINTS)
+    assert_matches(layer, vector, *inputs)
+
+
+def test_a_small_checkpointed_layer_obeys_the_named_backend():
+    with use_backend("triton"), pytest.raises(RuntimeError, match="do not take float64"):
+        checkpoint(*build(offset, 2, POINTS), use_reentrant=False)
 
 
 @pytest.mark.parametrize("formula", [relation, shifted_heads, group_shuffle])
@@ -112,7 +121,7 @@ def test_overlapping_and_narrow_heads_run_on_every_backend(formula, backend):
 
 
 @pytest.mark.parametrize("formula", [formula for formula in VARIANTS if formula is not channel_affinity])
-def test_packed_clouds_are_as_if_alone(formula):
+def test_packed_clouds_are_as_if_alone(formula, nothing_is_small):
     lengths = [9, 0, 3, 7]
     layer, *inputs = build(formula, sum(lengths))
 
@@ -126,7 +135,7 @@ def test_packed_clouds_are_as_if_alone(formula):
 
 
 @every_variant
-def test_autocast(formula):
+def test_autocast(formula, nothing_is_small):
     with use_backend("torch"):
         assert_trains_under_autocast(*build(formula, 2, POINTS, dtype=torch.float32))
 
