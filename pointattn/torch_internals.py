@@ -60,10 +60,12 @@ def reentrant_checkpoint() -> Any:
     """The node of a reentrant checkpoint whose function is now running for the first time, or None.
 
     Any `autograd.Function` whose result will have a gradient counts, since other libraries have their own checkpoints.
+    The one around compiled code does not.
     """
     if not _may_be_in_function():
         return None
-    nodes = (frame.f_locals.get("ctx") for frame in _frames_of("forward"))
+    frames = (frame for frame in _frames_of("forward") if "torch._functorch" not in frame.f_globals.get("__name__", ""))
+    nodes = (frame.f_locals.get("ctx") for frame in frames)
     return next((node for node in nodes if isinstance(node, BackwardCFunction) and node.next_functions), None)
 
 

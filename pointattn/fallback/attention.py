@@ -62,7 +62,11 @@ def attend_backward(
                 if exp_scores:
                     grad_scores *= _inner_weights(weights)
                     weights *= LOG2E
-                grad_scores *= weights.sub_(row_lse).exp2_()
+                weights.sub_(row_lse).exp2_()
+                if not exp_scores:  # a key that has all the weight has the output for its value, bar rounding
+                    of_lse = rest * 0 if grad_lse is None else queries.by_head(grad_lse)[..., None] * LOG2E
+                    torch.where(weights == rest.where(rest == 1, torch.inf), of_lse, grad_scores, out=grad_scores)
+                grad_scores *= weights
                 v_sums += weights.mT @ upstream
                 k_sums += grad_scores.mT @ q
                 queries.by_head(grad_q).add_(grad_scores @ k, alpha=scores.scale)

@@ -12,6 +12,12 @@ from pointattn.functional.relay import Remake
 from pointattn.ops.operator import Operator
 from pointattn.scores import Scores, sum_dtype
 
+_CHANGED = (
+    "an argument of the call that made this map or assignment (the tokens, k, keep, a bias or a position) has since "
+    "been changed in place, or a view of the same tensor has, such as v from a joint projection. "
+    "Write x = x + y for x += y"
+)
+
 
 class Weights:
     """The weights of a handle that never leaves the function that made it, and so needs no guard.
@@ -46,11 +52,7 @@ class GuardedWeights(Weights):
                 self._ticket = _ISSUE_TICKET(scores.q)
             return
         self._ticket = torch.empty(0, device="cpu")
-        self._ticket.versions = [
-            (term, internals.count_changes(term))
-            for term in scores
-            if isinstance(term, Tensor) and not term.is_inference()
-        ]
+        self._ticket.versions = [(term, _version_of(term)) for term in scores if isinstance(term, Tensor)]
         self._relay = relay.going_out(scores, remake)
         if self._relay is not None:
             self.scores, self.statistic = self._relay.stand_ins(scores, statistic)
@@ -69,7 +71,9 @@ class GuardedWeights(Weights):
         if not torch.compiler.is_compiling():
             _check(self._ticket, of_scores, needs_gradient)
         elif needs_gradient or not _is_issued(self._ticket):
-            is_sound = _CHECK_TICKET(self.scores.q.detach(), self._ticket, of_scores, needs_gradient)
+            terms = [term.detach() for term in self.scores if isinstance(term, Tensor)]
+            has_graph = self._relay is None and any(term.requires_grad for term in self.scores.row_terms().values())
+            is_sound = _CHECK_TICKET(self._ticket, terms, of_scores, needs_gradient, has_graph)
             internals.assert_on_device(is_sound, "")  # the compiler would drop a check whose result is unused
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -100,10 +104,16 @@ def issue_ticket(like: Tensor) -> Tensor:
     return torch.tensor(internals.reentrant_checkpoint() is not None, device="cpu")
 
 
-def check_ticket(like: Tensor, ticket: Tensor, of_scores: bool, needs_gradient: bool) -> Tensor:
-    """Raises an error, or returns True."""
+def check_ticket(ticket: Tensor, terms: list[Tensor], of_scores: bool, needs_gradient: bool, has_graph: bool) -> Tensor:
+    """Raises an error, or returns True. `terms` are the scores' tensors as the compiled code sees them."""
     _check(ticket, of_scores, needs_gradient)
-    return like.new_ones((), dtype=torch.bool)
+    if has_graph and internals.reentrant_checkpoint() is not None:  # compiled code cannot swap in stand-ins
+        raise RuntimeError(relay.LOST_GRADIENT)
+    # Compiled code makes a new tensor for a change in place, and may write it back only when it ends.
+    for (term, _), seen in zip(getattr(ticket, "versions", ()) if of_scores else (), terms, strict=False):
+        if seen.data_ptr() != term.data_ptr() and not torch.allclose(seen, term, rtol=0, atol=0, equal_nan=True):
+            raise RuntimeError(_CHANGED)
+    return terms[0].new_ones((), dtype=torch.bool)
 
 
 def _is_issued(ticket: Tensor) -> bool:
@@ -111,17 +121,17 @@ def _is_issued(ticket: Tensor) -> bool:
     return ticket.ndim == 0
 
 
+def _version_of(term: Tensor) -> int | None:
+    return None if term.is_inference() else internals.count_changes(term)
+
+
 def _check(ticket: Tensor, of_scores: bool, needs_gradient: bool) -> None:
     if needs_gradient and _is_issued(ticket) and ticket:
         raise RuntimeError(relay.LOST_GRADIENT)
     for term, version in getattr(ticket, "versions", ()) if of_scores else ():
-        if internals.count_changes(term) != version:
-            raise RuntimeError(
-                "an argument of the call that made this map or assignment (the tokens, k, keep, a bias or a position) "
-                "has since been changed in place, or a view of the same tensor has, such as v from a joint projection. "
-                "Write x = x + y for x += y"
-            )
+        if _version_of(term) != version:
+            raise RuntimeError(_CHANGED)
 
 
 _ISSUE_TICKET = Operator(issue_ticket, lambda like: like.new_empty((), dtype=torch.bool, device="cpu"))
-_CHECK_TICKET = Operator(check_ticket, lambda like, *_: like.new_empty((), dtype=torch.bool))
+_CHECK_TICKET = Operator(check_ticket, lambda ticket, terms, *_: terms[0].new_empty((), dtype=torch.bool))

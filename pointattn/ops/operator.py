@@ -65,10 +65,10 @@ class Operator:
             self.differentiable = self._as_function(forward=forward, backward=backward)
 
     def __call__(self, *arguments: Any) -> Any:
-        if torch.compiler.is_compiling():
-            return self._changeable(self.registered(*arguments))
         if internals.has_tangent(*arguments):  # torch would drop it silently
             raise NotImplementedError("pointattn has forward-mode derivatives only under use_backend('reference')")
+        if torch.compiler.is_compiling():
+            return self._changeable(self.registered(*arguments))
         if internals.is_transformed():  # functionalization, unlike the other transforms, refuses an autograd.Function
             call = self.registered if internals.is_functionalized() else self.transformable
             return self._changeable(call(*arguments))
@@ -89,7 +89,10 @@ class Operator:
 
     def _changeable(self, results: Any) -> Any:
         """Outside plain eager code, nothing tells a backward pass that its output has changed. Callers get a copy."""
-        return (results[0].clone(), *results[1:]) if self.saves_output and may_need_gradient(results[0]) else results
+        if not (self.saves_output and may_need_gradient(results[0])):
+            return results
+        # Inductor would drop a clone and return the tensor that it saves. These it keeps, or fuses with what follows.
+        return results[0].neg().neg(), *results[1:]
 
     def _run_registered(self, *arguments: Any) -> Any:
         results = self.registered(*arguments)

@@ -138,6 +138,16 @@ def test_a_gradient_that_cannot_be_handed_over_raises(cause):
         spread(handle, z if cause == "only the handle is used" else out).sum().backward()
 
 
+def test_compiled_code_takes_a_handle_only_outside_a_reentrant_checkpoint():
+    gather, spread = KINDS["soft"]
+    torch.compiler.reset()
+    spread = torch.compile(spread, fullgraph=True, backend="aot_eager")
+    assert_same_gradients(non_reentrant, as_an_argument, gather, spread)
+    assert_same_gradients(reentrant, returned, gather, spread)
+    with pytest.raises(RuntimeError, match="use_reentrant=False"):
+        assert_same_gradients(reentrant, as_an_argument, gather, spread)
+
+
 def test_a_checkpoint_does_not_keep_the_tensors_of_a_handle_inside_it():
     storages = []
 

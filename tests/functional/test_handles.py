@@ -94,7 +94,8 @@ def test_a_handle_that_leaves_compiled_code_keeps_its_weights(gather, spread):
 
 
 @every_kind
-def test_compiled_code_refuses_an_eager_handle_whose_arguments_have_changed(gather, spread):
+@pytest.mark.parametrize("requires_grad", [False, True])
+def test_compiled_code_refuses_an_eager_handle_whose_arguments_have_changed(gather, spread, requires_grad):
     def change_and_spread(handle, out, k):
         k += 1
         return spread(handle, out)
@@ -107,6 +108,7 @@ def test_compiled_code_refuses_an_eager_handle_whose_arguments_have_changed(gath
             k += 1
             with pytest.raises(RuntimeError, match="changed in place"):
                 use(handle, out)
+    k = k.requires_grad_(requires_grad).clone()
     out, handle = gather(z, k)
     with pytest.raises(RuntimeError, match="changed in place"):
         compiled(change_and_spread)(handle, out, k)

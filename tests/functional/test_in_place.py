@@ -1,5 +1,7 @@
 """Callers may add to any result in place, also before the backward pass."""
 
+import shutil
+
 import pytest
 import torch
 from torch.utils.checkpoint import checkpoint
@@ -47,6 +49,18 @@ def test_under_the_rest_of_pytorch(operator, way):
         compiled = torch.compile(problem.function, fullgraph=True, backend="aot_eager")
         (gradient,) = torch.autograd.grad(loss(k, problem._replace(function=compiled)), k)
     torch.testing.assert_close(gradient, torch.autograd.grad(loss(k, in_place=False), k)[0])
+
+
+@pytest.mark.skipif(DEVICE.type == "cpu" and not shutil.which("g++"), reason="Inductor needs a C++ compiler")
+@pytest.mark.filterwarnings("ignore:.*torch.jit.script")
+def test_inductor_does_not_return_the_tensor_that_it_saves():
+    def attend(x):
+        return F.point_attention(*[x.unsqueeze(2)] * 3).squeeze(2)
+
+    x = torch.randn(1, 9, 4, device=DEVICE, requires_grad=True)
+    torch.compiler.reset()
+    results = torch.compile(attend, fullgraph=True)(x).add_(x), attend(x) + x
+    torch.testing.assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in results))
 
 
 def on(layer, call=lambda layer, x, xyz, packing: layer(x, packing=packing)):

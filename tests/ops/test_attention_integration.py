@@ -124,6 +124,13 @@ def test_forward_mode_derivatives_raise(operator):
         torch.func.jvp(lambda k: problem.function(**problem.inputs | {"k": k}), (k,), (k,))
 
 
+def test_forward_mode_derivatives_raise_in_compiled_code():
+    torch.compiler.reset()
+    tangent = torch.compile(lambda x: torch.func.jvp(F.point_attention, (x, x, x), (x, x, x)), backend="aot_eager")
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        tangent(torch.randn(1, 4, 1, 4, device=DEVICE))
+
+
 @every_operator
 def test_per_sample_gradients_through_torch_func(backend, operator):
     problem = OPERATORS[operator](TINY._replace(heads=1)).to(torch.float32)
