@@ -105,8 +105,21 @@ def after_backward(callback: Callable[[], None]) -> None:
 
 
 def has_hooks(layer: nn.Module) -> bool:
-    """Whether the layer has a hook of its own on its forward or backward pass."""
-    return bool(layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
+    """Whether a hook, of its own or of all modules, watches the layer's forward or backward pass."""
+    shared = nn.modules.module
+    return bool(
+        (layer._forward_hooks or layer._forward_pre_hooks or layer._backward_hooks or layer._backward_pre_hooks)
+        or (shared._global_forward_hooks or shared._global_forward_pre_hooks)
+        or (shared._global_backward_hooks or shared._global_backward_pre_hooks)
+    )
+
+
+def has_lazy_values(*arguments: Any) -> bool:
+    """Whether a tensor's memory does not hold its values: the dispatcher has yet to negate them, or to make zeros."""
+    for x in arguments:  # noqa: SIM110 (a generator costs twice as much)
+        if type(x) is Tensor and (x.is_neg() or x._is_zerotensor()):
+            return True
+    return False
 
 
 def count_changes(tensor: Tensor) -> int:

@@ -95,6 +95,8 @@ def test_hooks_are_seen(kind):
     layer = torch.nn.Linear(1, 1)
     with getattr(layer, f"register_{kind}")(print):
         assert internals.has_hooks(layer)
+    with getattr(torch.nn.modules.module, f"register_module_{kind}")(print):
+        assert internals.has_hooks(layer)
     assert not internals.has_hooks(layer)
 
 
@@ -139,6 +141,15 @@ def test_batched_gradients_have_no_storage():
     y.register_hook(lambda grad: seen.append(internals.has_storage(grad)))
     torch.autograd.grad(y, x, torch.eye(2), is_grads_batched=True)
     assert (internals.has_storage(x), seen) == (True, [False])
+
+
+def test_lazy_values_are_seen():
+    x, seen = torch.ones(2, requires_grad=True), []
+    x.register_hook(lambda grad: seen.append(internals.has_lazy_values(None, grad)))
+    x.sgn().sum().backward()
+    assert seen == [True]
+    assert internals.has_lazy_values(torch.ones(2, dtype=torch.complex64).conj().imag)
+    assert not internals.has_lazy_values(x, 1.0, None)
 
 
 def test_trees_of_results_are_mapped_together():

@@ -11,10 +11,10 @@ from torch import Tensor
 from pointattn.interfaces import Mix
 from pointattn.kernels.cpu.channel_products import (
     add_moments,
-    count_cycles,
     matrix_size,
     mix_rows,
     of_cloud,
+    product_cycles,
     step_rows,
     take_buffers,
 )
@@ -41,16 +41,17 @@ class Mixing(NamedTuple):
 
 def gram(a: Tensor, b: Tensor, power: int, bounds: Tensor | None, moments: Tensor) -> None:
     grid = Grid(1, a, bounds, block_rows(a))
-    _gram(Gram(grid, adjacent(a), adjacent(b), power, moments.transpose(1, 2)), count_cycles(a, b, 1), moments)
+    _gram(Gram(grid, adjacent(a), adjacent(b), power, moments.transpose(1, 2)), product_cycles(a, b, 1), moments)
 
 
 def mix(products: Sequence[Mix], bounds: Tensor | None) -> None:
     for x, matrix, shift, shifted, out in products:
+        assert matrix.shape[1:] == (*x.shape[2:], out.shape[3])  # the scratch is sized for that
         is_transposed = matrix.stride(3) != 1 and matrix.stride(2) == 1
         matrix = matrix.permute(0, 3, 1, 2) if is_transposed else adjacent(matrix).transpose(1, 2)
         shift = None if shift is None else adjacent(shift).unsqueeze(1)
         job = Mix(adjacent(x), matrix, shift, None if shifted is None else adjacent(shifted), out)
-        _mix(Mixing(Grid(1, x, bounds, block_rows(x)), job, is_transposed), count_cycles(x, out, 1), out)
+        _mix(Mixing(Grid(1, x, bounds, block_rows(x)), job, is_transposed), product_cycles(x, out, 1), out)
 
 
 @Kernel

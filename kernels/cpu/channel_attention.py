@@ -12,10 +12,10 @@ from torch import Tensor
 from pointattn.interfaces import ChannelScores
 from pointattn.kernels.cpu.channel_products import (
     add_moments,
-    count_cycles,
     matrix_size,
     mix_rows,
     of_cloud,
+    product_cycles,
     step_rows,
     take_buffers,
 )
@@ -67,7 +67,7 @@ class Backward(NamedTuple):
 
 def attend(scores: ChannelScores, v: Tensor, moments: Tensor, out: Tensor) -> None:
     call = Forward(*_inputs(scores, v), moments.transpose(1, 2), out)
-    _forward(call, count_cycles(v, v, 2), moments, out)
+    _forward(call, product_cycles(v, v, 2), moments, out)
 
 
 def attend_backward(
@@ -78,7 +78,7 @@ def attend_backward(
     grad_weights = moments.new_empty_strided((clouds, dim, heads, dim), (heads * dim * dim, dim, dim * dim, 1))
     inputs = *_inputs(scores, v), moments.transpose(1, 2), adjacent(grad_out)
     results = grad_weights, grad_q, grad_k, grad_v
-    _backward(Backward(*inputs, *results, grad_scale), count_cycles(v, v, 4), *results)
+    _backward(Backward(*inputs, *results, grad_scale), product_cycles(v, v, 4), *results)
 
 
 def _inputs(scores: ChannelScores, v: Tensor) -> tuple[Grid, ChannelScores, Tensor]:

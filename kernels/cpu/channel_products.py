@@ -34,7 +34,7 @@ class Buffers(NamedTuple):
     second: Pointer
 
 
-def count_cycles(x: Tensor, y: Tensor, products: int) -> int:
+def product_cycles(x: Tensor, y: Tensor, products: int) -> int:
     return x.numel() * (y.shape[3] + LANES) * products // 32
 
 

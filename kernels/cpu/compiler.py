@@ -7,6 +7,7 @@ import functools
 import hashlib
 import inspect
 import os
+import pickle
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -17,10 +18,13 @@ import numba
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
+from numba.core.caching import FunctionCache
 from numba.core.imputils import RefType, iternext_impl
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
+from pointattn import interfaces, scores
 from pointattn.kernels.cpu import target
+from pointattn.reference import channel
 
 I8, I32, I64 = ir.IntType(8), ir.IntType(32), ir.IntType(64)
 # Division by zero gives what the hardware gives, and no reference counts are kept.
@@ -203,16 +207,20 @@ def compile_entry(function: Any, argument: Any) -> Any:
     # Numba notices only changes in a function's own file. It names cache files after the function, so this name gives
     # each version of the source, and each kind of processor, files of its own.
     function.__qualname__ = f"{function.__name__}_{_build_digest()}"
+    build = functools.partial(numba.cfunc, types.void(argument), **_OPTIONS)
     with _compiling:
         try:
-            return numba.cfunc(types.void(argument), cache=True, **_OPTIONS)(function)
+            try:
+                return build(cache=True)(function)
+            except (EOFError, pickle.UnpicklingError):  # a crash has left the cache's file damaged
+                FunctionCache(function).flush()
+                return build(cache=True)(function)
         except (RuntimeError, OSError):  # no folder can be written to, or the disk is full
-            return numba.cfunc(types.void(argument), **_OPTIONS)(function)
+            return build()(function)
 
 
 @functools.cache
 def _build_digest() -> str:
-    from pointattn import interfaces, scores  # their records are arguments of kernels
-
-    files = [*sorted(Path(__file__).parent.glob("*.py")), Path(interfaces.__file__), Path(scores.__file__)]
+    outside = Path(scores.__file__), Path(interfaces.__file__), Path(channel.__file__)  # for records and constants
+    files = [*sorted(Path(__file__).parent.glob("*.py")), *outside]
     return hashlib.sha256(b"".join([target.BUILD.encode(), *map(Path.read_bytes, files)])).hexdigest()[:16]

@@ -20,7 +20,7 @@ from pointattn.kernels.cpu.vectors import (
 
 def adjacent(features: Tensor) -> Tensor:
     """The tensor as it lies, or a copy if its channels are not adjacent. Call it before the launch."""
-    if (features.stride(-1) == 1 or features.shape[-1] == 1) and not features.is_neg():
+    if features.stride(-1) == 1 or features.shape[-1] == 1:
         return features
     return features.new_empty(features.shape).copy_(features)
 

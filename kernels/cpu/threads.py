@@ -8,19 +8,31 @@ import ctypes
 import functools
 import os
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from pointattn.torch_internals import find_openmp_symbol
 
-_is_forked = False
+_FORKED_WITHOUT_EXEC = 0x40  # one of a Linux process's flags
+
+
+def _was_forked() -> bool:
+    """Whether this process was forked before it imported this module."""
+    status = Path("/proc/self/stat")
+    return status.exists() and bool(int(status.read_bytes().rpartition(b")")[2].split()[6]) & _FORKED_WITHOUT_EXEC)
+
+
+# OpenMP's workers do not survive a fork, and a child that waited for them would hang.
+_is_forked = _was_forked()
 
 
 def _note_fork() -> None:
-    """OpenMP's workers do not survive a fork, and a child that waited for them would hang."""
     global _is_forked
     _is_forked = True
+    _openmp_parallel.cache_clear()
+    _pool.cache_clear()
 
 
 if hasattr(os, "register_at_fork"):
@@ -30,7 +42,8 @@ if hasattr(os, "register_at_fork"):
 @functools.cache
 def _openmp_parallel() -> Any:
     """The entry point of GCC's OpenMP runtime, which LLVM's and Intel's have too, except on Windows."""
-    if function := find_openmp_symbol("GOMP_parallel"):
+    function = None if _is_forked else find_openmp_symbol("GOMP_parallel")
+    if function:
         function.argtypes, function.restype = [ctypes.c_void_p, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint], None
     return function
 
@@ -42,7 +55,7 @@ def _pool() -> ThreadPoolExecutor:
 
 def available() -> int:
     """How many threads a kernel may use."""
-    return 1 if _is_forked else torch.get_num_threads()
+    return torch.get_num_threads()
 
 
 def describe() -> str:

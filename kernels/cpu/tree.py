@@ -60,7 +60,7 @@ class Tree(NamedTuple):
 
 def as_batch(xyz: Tensor) -> Tensor:
     """Dense or packed coordinates as a kernel reads them: (batch, rows, 3). Call it before the launch."""
-    return (xyz if xyz.ndim == 3 else xyz.unsqueeze(0)).resolve_neg()
+    return xyz if xyz.ndim == 3 else xyz.unsqueeze(0)
 
 
 @inline

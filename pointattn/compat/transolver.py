@@ -9,6 +9,7 @@ from pointattn.checks import are_plain, autocast_features, check_shape
 from pointattn.functional.arguments import read_pooling
 from pointattn.functional.supertokens import pool
 from pointattn.nn.blocks.layers import at_least_float32, check_positive
+from pointattn.ops.linear import apply_linear
 
 _EPS = 1e-5
 
@@ -38,7 +39,9 @@ class Physics_Attention_Irregular_Mesh(nn.Module):
         """(batch, points, dim) in and out."""
         check_shape("x", x, ("batch", "points", self.dim))
         (x,) = autocast_features(x=x)  # once, so that backward keeps one copy
-        k, v = (layer(x).unflatten(2, (self.heads, -1)) for layer in (self.in_project_x, self.in_project_fx))
+        k, v = (
+            apply_linear(layer, x).unflatten(2, (self.heads, -1)) for layer in (self.in_project_x, self.in_project_fx)
+        )
         to_slices = self.in_project_slice
         if not are_plain(to_slices):
             weights = (at_least_float32(to_slices(k.transpose(1, 2))) / self.temperature).softmax(3)

@@ -120,13 +120,16 @@ def projected_channel_attention(
     to_output = matmul(to_mixed.mT, projection.weight.to(dtype).mT.expand(clouds, -1, -1))
     matrix, shift = to_output.split((channels, 1), dim=1)
     if projection.bias is not None:
-        shift = shift + projection.bias
+        shift = shift + projection.bias.to(dtype)
     return unbatched(mix(x, matrix.unsqueeze(1), shift, bounds, backend).squeeze(2), packing)
 
 
-def _gram_form_pays(x: Tensor, clouds: int, *layers: torch.nn.Linear) -> bool:
-    least = max(_GRAM_MIN_ASPECT * clouds * x.shape[-1] ** 2, _GRAM_MIN_ELEMENTS.get(x.device.type, 0), 1)
-    return x.numel() >= least and current_backend() != "reference" and are_plain(*layers)
+def _gram_form_pays(x: Tensor, clouds: int, qkv: torch.nn.Linear, projection: torch.nn.Linear) -> bool:
+    channels = x.shape[-1]
+    least = max(_GRAM_MIN_ASPECT * clouds * channels**2, _GRAM_MIN_ELEMENTS.get(x.device.type, 0), 1)
+    if x.numel() < least or current_backend() == "reference" or not are_plain(qkv, projection):
+        return False
+    return qkv.weight.shape == (3 * channels, channels) and projection.weight.shape == (channels, channels)
 
 
 def _centred(x: Tensor, packing: Packing | None) -> tuple[Tensor, Tensor]:

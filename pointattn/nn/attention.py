@@ -9,6 +9,7 @@ from pointattn.functional.arguments import read_pooling, read_weighted
 from pointattn.functional.attention import gather
 from pointattn.functional.supertokens import pool
 from pointattn.nn.position_bias import PositionBias
+from pointattn.ops.linear import apply_linear
 from pointattn.packing import Packing
 from pointattn.position import Position
 from pointattn.scores import SCORE_TENSORS, Scores
@@ -52,8 +53,8 @@ class PointAttention(_MultiHead):
         position = None
         if self.position_bias is not None:
             position = self.position_bias(_coordinates("xyz", xyz, x), packing=packing)
-        out = F.point_attention(*self._split_heads(self.qkv(x)), position=position, packing=packing)
-        return self.projection(out.flatten(-2))
+        out = F.point_attention(*self._split_heads(apply_linear(self.qkv, x)), position=position, packing=packing)
+        return apply_linear(self.projection, out.flatten(-2))
 
 
 class ChannelAttention(_MultiHead):
@@ -104,13 +105,15 @@ class SupertokenAttention(_MultiHead):
         """x: (batch, points, dim), or packed (total, dim). Returns a tensor like x."""
         check_clouds("x", x, packing, self.dim)
         if self.heads > 1 or not are_plain(self.kv, self.projection):
-            k, v = self._split_heads(self.kv(x))
+            k, v = self._split_heads(apply_linear(self.kv, x))
             pooled, assignment = pool(*read_pooling(self.supertokens, k, v, packing=packing), self.hard)
-            return self.projection(F.supertoken_unpool(assignment, self._refine(pooled)).flatten(-2))
+            return apply_linear(self.projection, F.supertoken_unpool(assignment, self._refine(pooled)).flatten(-2))
         # With one head every projection commutes with the pooling, so only the few tokens are projected.
         (to_k, to_v), points = self.kv.weight.chunk(2), x.unsqueeze(-2)
         pooled, assignment = pool(*read_pooling(self.supertokens @ to_k, points, points, packing=packing), self.hard)
-        return F.supertoken_unpool(assignment, self.projection(self._refine(pooled @ to_v.mT))).squeeze(-2)
+        return F.supertoken_unpool(assignment, apply_linear(self.projection, self._refine(pooled @ to_v.mT))).squeeze(
+            -2
+        )
 
     def _refine(self, pooled: Tensor) -> Tensor:
         tokens = pooled.flatten(-2)
@@ -155,7 +158,7 @@ class WeightedCrossAttention(_MultiHead):
             Like `tokens`.
         """
         out, _ = gather(*self._project(tokens, x, keep, token_xyz, xyz, packing, token_packing))
-        return self.projection(out.flatten(-2))
+        return apply_linear(self.projection, out.flatten(-2))
 
     def attend(
         self,
@@ -170,7 +173,7 @@ class WeightedCrossAttention(_MultiHead):
         """What `forward` returns, and the map for `reconstruct_tokens`."""
         # Nobody else has the keys, so the map needs no copy of them.
         out, wca_map = gather(*self._project(tokens, x, keep, token_xyz, xyz, packing, token_packing), _ALL_BUT_KEYS)
-        return self.projection(out.flatten(-2)), wca_map
+        return apply_linear(self.projection, out.flatten(-2)), wca_map
 
     def _project(
         self,
@@ -188,7 +191,10 @@ class WeightedCrossAttention(_MultiHead):
         if self.position_bias is not None:
             coordinates = _coordinates("xyz", xyz, x), _coordinates("token_xyz", token_xyz, tokens)
             position = self.position_bias(*coordinates, packing, token_packing)
-        q, (k, v) = self.q(tokens).unflatten(-1, (self.heads, -1)), self._split_heads(self.kv(x))
+        q, (k, v) = (
+            apply_linear(self.q, tokens).unflatten(-1, (self.heads, -1)),
+            self._split_heads(apply_linear(self.kv, x)),
+        )
         return read_weighted(q, k, v, keep, None, position, packing, token_packing)
 
 

@@ -19,23 +19,26 @@ from pointattn.ops.operator import is_intercepted
 _LEAST_PRODUCTS, _MOST_WEIGHTS = 2**22, 2**18
 
 
-def apply_linear(layer: nn.Module, x: Tensor) -> Tensor:
+def apply_linear(layer: Any, x: Tensor) -> Tensor:
     """`layer(x)`."""
-    return linear(x, layer.weight, layer.bias) if type(layer) is nn.Linear and are_plain(layer) else layer(x)
+    is_plain = not torch.compiler.is_compiling() and type(layer) is nn.Linear and are_plain(layer)
+    if is_plain and _suits_kernels(x, layer.weight, layer.bias):
+        return _Linear.apply(x, layer.weight, layer.bias, current_backend())
+    return layer(x)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     """`torch.nn.functional.linear`."""
-    if torch.compiler.is_compiling() or not _suits_kernels(x, weight, *([] if bias is None else [bias])):
+    if torch.compiler.is_compiling() or not _suits_kernels(x, weight, bias):
         return nn.functional.linear(x, weight, bias)
     return _Linear.apply(x, weight, bias, current_backend())
 
 
-def _suits_kernels(x: Tensor, weight: Tensor, *bias: Tensor) -> bool:
+def _suits_kernels(x: Tensor, weight: Tensor, shift: Tensor | None) -> bool:
     """It ignores the backend, so that checkpointing saves the same tensors when it repeats a layer on another."""
+    bias = [] if shift is None else [shift]
     return (
-        x.is_cpu
-        and not any(map(is_intercepted, (x, weight, *bias)))
+        not any(map(is_intercepted, (x, weight, *bias)))
         and x.numel() * weight.shape[0] >= _LEAST_PRODUCTS
         and weight.numel() <= min(_MOST_WEIGHTS, x.numel())
         and all(y.dtype == torch.float32 and y.is_cpu and y.layout == torch.strided for y in (x, weight, *bias))
@@ -43,7 +46,10 @@ def _suits_kernels(x: Tensor, weight: Tensor, *bias: Tensor) -> bool:
         and weight.shape[1:] == x.shape[-1:]
         and all(y.shape == weight.shape[:1] for y in bias)
         and not (
-            torch.is_autocast_enabled("cpu") or internals.is_transformed() or internals.has_tangent(x, weight, *bias)
+            torch.is_autocast_enabled("cpu")
+            or internals.is_transformed()
+            or internals.has_tangent(x, weight, *bias)
+            or internals.has_lazy_values(x, weight, *bias)
         )
         and outruns_blas("auto")
     )
@@ -64,7 +70,12 @@ class _Linear(torch.autograd.Function):
         (x, weight), (needs_x, needs_weight, needs_bias, _) = ctx.saved_tensors, ctx.needs_input_grad
         grad_rows = grad.reshape(-1, grad.shape[-1])
         # PyTorch's products serve second derivatives, batched gradients and whatever else watches the backward pass.
-        is_plain = not (torch.is_grad_enabled() or internals.is_transformed() or is_intercepted(grad))
+        is_plain = not (
+            torch.is_grad_enabled()
+            or internals.is_transformed()
+            or is_intercepted(grad)
+            or internals.has_lazy_values(grad)
+        )
         if is_plain and internals.has_storage(grad) and outruns_blas(ctx.backend):
             grad_x = _multiply(grad, weight, None) if needs_x else None
             grad_weight = _sum_outer_products(grad_rows, x) if needs_weight else None

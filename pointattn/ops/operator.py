@@ -72,7 +72,7 @@ class Operator:
         if internals.is_transformed():  # functionalization, unlike the other transforms, refuses an autograd.Function
             call = self.registered if internals.is_functionalized() else self.transformable
             return self._changeable(call(*arguments))
-        if is_intercepted(arguments[0]):
+        if is_intercepted(arguments[0]) or internals.has_lazy_values(*arguments):
             return self._changeable(self.registered(*arguments))
         if torch.is_grad_enabled() and internals.any_requires_grad(*arguments):
             return self.differentiable(*arguments)

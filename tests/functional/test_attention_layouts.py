@@ -75,3 +75,16 @@ def test_more_clouds_than_a_grid_axis_holds(backend, operator):
         return [y[-16_500:] for y in (*outputs, *gradients)]
 
     torch.testing.assert_close(last_half(0), last_half(16_500))
+
+
+def test_a_term_that_is_negated_lazily(backend):
+    problem = parity.point(SMALL, key_bias="shared").to(torch.float32)
+    lazy = torch.complex(0 * problem.inputs["bias"], -problem.inputs["bias"]).conj().imag
+    assert lazy.is_neg()
+    torch.testing.assert_close(problem.with_inputs(bias=lazy).run(), problem.run())
+
+
+@every_mix
+def test_a_gradient_of_zeros_that_has_no_memory(backend, name):
+    x = randn(1, 9, 1, 16).requires_grad_()
+    assert not torch.autograd.grad(MIXES[name](x, x, x).sgn().sum(), x)[0].any()

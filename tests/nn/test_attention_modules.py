@@ -132,3 +132,12 @@ def test_16_bits_with_float32_coordinates(name, how):
         results = step(module, call, x, xyz, None)
     assert results[0].dtype == torch.bfloat16
     assert all(result.isfinite().all() for result in results)
+
+
+@pytest.mark.parametrize("out_dim", [16, 512])
+def test_a_projection_of_another_width_after_a_large_cloud(out_dim):
+    layer, x = nn.ChannelAttention(32, 2).to(DEVICE), torch.randn(1, 8192, 32, device=DEVICE)
+    layer.projection = torch.nn.Linear(32, out_dim, device=DEVICE)
+    with use_backend("reference"):
+        expected = layer(x)
+    torch.testing.assert_close(layer(x), expected)

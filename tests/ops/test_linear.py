@@ -6,6 +6,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.flop_counter import FlopCounterMode
 
 from pointattn import use_backend
+from pointattn.nn import LinearNormReLU
 from pointattn.ops import linear
 from pointattn.ops.linear import apply_linear
 
@@ -63,8 +64,31 @@ def test_the_rest_of_autograd():
     def batched(function, x):
         return torch.autograd.grad(function(x), x, torch.ones(3, 2, 301, 5), is_grads_batched=True)
 
-    for use in (second_derivative, checkpointed, counted, batched, lambda f, x: torch.func.jvp(f, (x,), (x,))):
+    def zero_gradient(function, x):
+        return torch.autograd.grad(function(x).sgn().sum(), x)[0] + 0
+
+    def watched(function, x):
+        seen = []
+        with torch.nn.modules.module.register_module_forward_hook(lambda module, *_: seen.append(module is layer)):
+            function(x)
+        return seen
+
+    for use in (
+        zero_gradient,
+        watched,
+        second_derivative,
+        checkpointed,
+        counted,
+        batched,
+        lambda f, x: torch.func.jvp(f, (x,), (x,)),
+    ):
         assert_same(use, layer, x)
+
+
+def test_an_exported_layer_is_still_a_module():
+    exported = torch.export.export(LinearNormReLU(4, 5).eval(), (torch.ones(3, 4),))
+    stacks = [node.meta.get("nn_module_stack", {}).values() for node in exported.graph.nodes]
+    assert "linear" in {name for stack in stacks for name, _ in stack}
 
 
 def test_a_frozen_layer_keeps_no_input():

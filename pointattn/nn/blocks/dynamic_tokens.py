@@ -10,6 +10,7 @@ from pointattn.checks import check_clouds, check_shape
 from pointattn.functional import relay
 from pointattn.nn.attention import WeightedCrossAttention
 from pointattn.nn.blocks.layers import LinearNormReLU, at_least_float32, check_positive, cloud_mean, take_points
+from pointattn.ops.linear import apply_linear
 from pointattn.packing import Packing
 from pointattn.torch_internals import assert_on_device
 
@@ -55,7 +56,9 @@ class TokenSparsification(nn.Module):
         _check_count(count, x, packing)
         embedded = self.embed(x)
         context = cloud_mean(embedded, packing, then=self.context)
-        keep_logit, drop_logit = at_least_float32(self.decide((self.local(embedded) + context).relu())).unbind(-1)
+        keep_logit, drop_logit = at_least_float32(
+            self.decide((apply_linear(self.local, embedded) + context).relu())
+        ).unbind(-1)
         # The softmax of two logits is the sigmoid of their difference, which ranks without saturating.
         score = keep_logit - drop_logit
         noisy = score + _noise_for(score.detach(), packing) if self.training else score

@@ -8,6 +8,7 @@ from pointattn.checks import are_plain, check_clouds, check_shape
 from pointattn.functional.arguments import read_pooling
 from pointattn.functional.supertokens import pool
 from pointattn.nn.blocks.layers import PointBatchNorm, check_positive
+from pointattn.ops.linear import apply_linear
 from pointattn.packing import Packing
 
 
@@ -63,4 +64,4 @@ class SupertokenUpsampling(nn.Module):
         # Unpooling is linear, so the first layer runs before it, on the supertokens.
         spread = F.supertoken_unpool(assignment, self.first(supertokens).unsqueeze(-2)).squeeze(-2)
         check_shape("x", x, tuple(spread.shape))
-        return x + self.second(self.norm.rectified(spread))
+        return x + apply_linear(self.second, self.norm.rectified(spread))

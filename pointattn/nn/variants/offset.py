@@ -8,6 +8,7 @@ from pointattn import functional as F
 from pointattn.backend import MAX_KERNEL_WIDTH
 from pointattn.checks import check_clouds
 from pointattn.nn.blocks.layers import LinearNormReLU, at_least_float32
+from pointattn.ops.linear import apply_linear
 from pointattn.packing import Packing
 
 _EPS = 1e-9
@@ -26,8 +27,8 @@ class OffsetAttention(nn.Module):
     def forward(self, x: Tensor, packing: Packing | None = None) -> Tensor:
         """x: (batch, points, dim), or packed (total, dim). Returns a tensor like x."""
         check_clouds("x", x, packing, self.dim)
-        qk = self.qk(x)
-        return x + self.merge(x - one_head_offset_attention(qk, qk, self.v(x), packing))
+        qk = apply_linear(self.qk, x)
+        return x + self.merge(x - one_head_offset_attention(qk, qk, apply_linear(self.v, x), packing))
 
 
 class RelationAttention(nn.Module):
@@ -43,12 +44,14 @@ class RelationAttention(nn.Module):
     def forward(self, x: Tensor, packing: Packing | None = None) -> Tensor:
         """x: (batch, points, dim), or packed (total, dim). Returns a tensor like x."""
         check_clouds("x", x, packing, self.dim)
-        v = self.v(x).unsqueeze(-2)
+        v = apply_linear(self.v, x).unsqueeze(-2)
         q, k = (normalize(at_least_float32(layer(x)), dim=-1).to(v.dtype).unsqueeze(-2) for layer in (self.q, self.k))
         # Pooling ones with an eps of 1 gives sum / (sum + 1). Cosines keep each column's sum between e^-2 and e^2.
         share = at_least_float32(F.offset_attention(q, k, torch.ones_like(v[..., :1]), eps=1.0, packing=packing))
         divided = (v / (share / (1 - share) + _EPS)).to(v.dtype)
-        out = self.projection(x - F.point_attention(q, k, divided, scale=1.0, packing=packing).squeeze(-2))
+        out = apply_linear(
+            self.projection, x - F.point_attention(q, k, divided, scale=1.0, packing=packing).squeeze(-2)
+        )
         return threshold(out, 0, 0)  # unlike relu, it lets callers change the result before the backward pass
 
 

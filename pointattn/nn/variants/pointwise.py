@@ -7,6 +7,7 @@ from torch.nn.functional import elu
 from pointattn import functional as F
 from pointattn.checks import check_clouds
 from pointattn.nn.blocks.layers import LinearNormReLU, at_least_float32, check_positive, cloud_mean
+from pointattn.ops.linear import apply_linear
 from pointattn.packing import Packing
 
 
@@ -20,7 +21,7 @@ class _Projected(nn.Module):
     def _attend(self, x: Tensor, packing: Packing | None) -> tuple[Tensor, Tensor]:
         """The attention's result, and its values."""
         check_clouds("x", x, packing, self.dim)
-        q, k, v = self.qkv(x).unflatten(-1, (3, self.heads, -1)).unbind(-3)
+        q, k, v = apply_linear(self.qkv, x).unflatten(-1, (3, self.heads, -1)).unbind(-3)
         return F.point_attention(q, k, v, packing=packing).flatten(-2), v.flatten(-2)
 
 
@@ -55,7 +56,7 @@ class SelfCorrelation(nn.Module):
     def forward(self, x: Tensor, packing: Packing | None = None) -> Tensor:
         check_clouds("x", x, packing, self.dim)
         x = x.unsqueeze(-2)
-        return self.projection(F.point_attention(x, x, x, packing=packing).squeeze(-2))
+        return apply_linear(self.projection, F.point_attention(x, x, x, packing=packing).squeeze(-2))
 
 
 class ShiftedHeadAttention(nn.Module):
@@ -70,8 +71,8 @@ class ShiftedHeadAttention(nn.Module):
 
     def forward(self, x: Tensor, packing: Packing | None = None) -> Tensor:
         check_clouds("x", x, packing, self.dim)
-        q, k, v = self.qkv(x).unflatten(-1, (3, -1)).unfold(-1, self.dim // 4, self.dim // 8).unbind(-3)
-        return self.projection(F.point_attention(q, k, v, packing=packing).flatten(-2))
+        q, k, v = apply_linear(self.qkv, x).unflatten(-1, (3, -1)).unfold(-1, self.dim // 4, self.dim // 8).unbind(-3)
+        return apply_linear(self.projection, F.point_attention(q, k, v, packing=packing).flatten(-2))
 
 
 class GroupShuffleAttention(nn.Module):

@@ -13,6 +13,7 @@ from pointattn.checks import are_plain, autocast_features, check_clouds, check_f
 from pointattn.nn.blocks.edges import in_chunks
 from pointattn.nn.blocks.layers import at_least_float32, check_positive, normalize_rows
 from pointattn.ops.grouping import NEIGHBOR_SUM
+from pointattn.ops.linear import apply_linear
 from pointattn.packing import Packing
 
 # Below this many elements the edges stay in a CPU's cache, or cost a GPU less than the launches that would avoid them.
@@ -66,7 +67,7 @@ class VectorAttention(nn.Module):
     ) -> Tensor:
         """On packed rows. `masked` edges get no weight, and `blank` edges have a key, value and offset of 0."""
         (x,) = autocast_features(x=x)
-        q, k, v = self.linear_q(x), self.linear_k(x), self.linear_v(x)
+        q, k, v = apply_linear(self.linear_q, x), apply_linear(self.linear_k, x), apply_linear(self.linear_v, x)
         xyz = at_least_float32(xyz)
         offsets = (_gather(xyz, index) - xyz[:, None]).to(q.dtype)
         if blank is not None:

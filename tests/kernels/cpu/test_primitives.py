@@ -97,19 +97,23 @@ def test_the_product_of_any_shape(rows, vectors, depth, is_transposed, adds):
     assert torch.equal(c, expected)
 
 
-def test_the_cache_serves_only_the_same_source_and_processor(monkeypatch):
+def test_the_cache_serves_only_the_same_source_and_processor_and_mends_itself(monkeypatch, tmp_path):
+    monkeypatch.setattr(compiler.numba.config, "CACHE_DIR", str(tmp_path))
+
     def is_cached():
         return compiler.compile_entry(_product.function, RecordType(Product)).cache_hits > 0
 
-    is_cached()
-    assert is_cached()
+    assert [is_cached(), is_cached()] == [False, True]
+    for pattern in ("*.nbc", "*.nbi"):
+        next(tmp_path.rglob(pattern)).write_bytes(b"")
+        assert [is_cached(), is_cached()] == [False, True]
     digest = compiler._build_digest()
     assert digest in _product.function.__qualname__
     for owner, name, other in ((target, "BUILD", "another processor"), (compiler.Path, "read_bytes", lambda _: b"")):
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, other)
             assert compiler._build_digest.__wrapped__() != digest
-    monkeypatch.setattr(compiler, "_build_digest", lambda: f"test{np.random.default_rng().integers(2**62)}")
+    monkeypatch.setattr(compiler, "_build_digest", lambda: "other")
     assert not is_cached()
 
 

@@ -49,6 +49,10 @@ def sample(batch):
     x = batch[0]
     return F.point_attention(x, x, x), F.knn(x[:, :, 0, :3], x[:, :, 0, :3], 8).index
 
+def load(clouds, method):
+    options = {"num_workers": 1, "collate_fn": sample, "multiprocessing_context": method, "timeout": 300}
+    return list(torch.utils.data.DataLoader(clouds, **options))
+
 def gradient(layer, x):
     layer(x).square().sum().backward()
     return next(layer.parameters()).grad
@@ -65,12 +69,12 @@ def train(rank, store):
 
 if __name__ == "__main__":
     clouds = torch.randn(2, 1, 1000, 1, 16)
+    torch.set_num_threads(2)
+    torch.ones(10**6).sum()  # starts OpenMP's workers before the kernels are imported
+    before = load(clouds, "fork")
     expected = [sample([cloud]) for cloud in clouds]
-    for method in ("fork", "spawn"):
-        loader = torch.utils.data.DataLoader(
-            clouds, num_workers=1, collate_fn=sample, multiprocessing_context=method, timeout=300
-        )
-        torch.testing.assert_close(list(loader), expected, atol=0, rtol=0)
+    for loaded in (before, load(clouds, "fork"), load(clouds, "spawn")):
+        torch.testing.assert_close(loaded, expected, atol=0, rtol=0)
     torch.multiprocessing.spawn(train, (sys.argv[1],), nprocs=2)
     print("done")
 """
