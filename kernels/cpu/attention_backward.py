@@ -26,7 +26,7 @@ from pointattn.kernels.cpu.grid import (
 )
 from pointattn.kernels.cpu.launch import Kernel, join
 from pointattn.kernels.cpu.pointers import Pointer
-from pointattn.kernels.cpu.product import product
+from pointattn.kernels.cpu.product import SUM_RUN, product
 from pointattn.kernels.cpu.records import is_given, missing, size
 from pointattn.kernels.cpu.score_tile import (
     TILE,
@@ -209,8 +209,11 @@ def _load_upstream(call: Backward, upstream: Upstream, spacing: int, block: Bloc
         rows_to_lanes(other, LANES, out, width, some.rows)
         # This sum runs in the order of `product`. Where one key has all the weight, the gradient is then exactly 0.
         delta = full(0, np.float32)
-        for channel in range(size(call.v, 3)):
-            delta = fma(load(other, channel * LANES), load(upstream.channels, channel * spacing + query), delta)
+        for first in range(0, size(call.v, 3), SUM_RUN):
+            run = full(0, np.float32)
+            for channel in range(first, min(first + SUM_RUN, size(call.v, 3))):
+                run = fma(load(other, channel * LANES), load(upstream.channels, channel * spacing + query), run)
+            delta += run
         store(upstream.delta, query, fma(load(upstream.delta, query), -LOG2E, delta))
 
 

@@ -9,6 +9,8 @@ from pointattn.kernels.cpu.pointers import address_of, shifted
 from pointattn.kernels.cpu.target import INSTRUCTION_SET
 from pointattn.kernels.cpu.vectors import FLOATS, LANES, broadcast, call_lanewise, emit_load, emit_store
 
+# Shorter sums round less, and leave a run's rows of b in the L1 cache.
+SUM_RUN = 64
 # For each width of a block in vectors, its heights in rows. They fill three quarters of the registers, or fewer.
 _BLOCKS = {4: (6, 4), 3: (8,), 2: (8,), 1: (8,)} if INSTRUCTION_SET == "AVX-512" else {1: (6, 4)}
 
@@ -22,30 +24,34 @@ def product(
     """`c = a @ b`, or with `adds` `c += a @ b`, for c of `rows` x `columns`.
 
     Element (i, k) of a is at `i * a_stride + k * a_step`, so a may be transposed. The rows of b and c must be padded
-    to whole vectors. Each sum runs in the order of k, whatever the shape of the block that holds it.
+    to whole vectors. Each sum runs in the order of k, in runs of SUM_RUN terms that are then added up, whatever the
+    shape of the block that holds it.
     """
     code, widest = emit.builder, max(_BLOCKS)
     vectors = code.udiv(code.add(columns.value, I64(LANES - 1)), I64(LANES))
 
-    def panel(first_vector: Any, width: int) -> None:
+    def panel(first_term: Any, first_vector: Any, width: int) -> None:
         column = code.mul(first_vector, I64(LANES))
+        terms = emit.call("llvm.smin.i64", I64, code.sub(depth.value, first_term), I64(SUM_RUN))
+        is_adding = code.or_(adds.value, code.icmp_signed(">", first_term, I64(0)))
         tall, short = _BLOCKS[width][0], _BLOCKS[width][-1]
         with emit.advancing(rows.value) as (row, step):
             left = code.sub(rows.value, row)
             target = shifted(emit, c, code.add(code.mul(row, c_stride.value), column))
-            operands = shifted(emit, a, code.mul(row, a_stride.value)), shifted(emit, b, column)
+            of_a = shifted(emit, a, code.add(code.mul(row, a_stride.value), code.mul(first_term, a_step.value)))
+            of_b = shifted(emit, b, code.add(code.mul(first_term, b_stride.value), column))
             # Two short blocks waste less than a tall one and a nearly empty one.
             is_short = code.or_(code.icmp_signed("<=", left, I64(short)), code.icmp_signed("==", left, I64(2 * short)))
             code.store(code.select(is_short, I64(short), I64(tall)), step)
             for height in emit.cases(code.load(step), _BLOCKS[width]):
-                write(target, left, block(*operands, left, height, width))
+                write(target, left, block(of_a, of_b, left, terms, height, width), is_adding)
 
-    def block(left: Operand, right: Operand, count: Any, height: int, width: int) -> list[list[Any]]:
+    def block(left: Operand, right: Operand, count: Any, terms: Any, height: int, width: int) -> list[list[Any]]:
         sums = [[emit.variable(emit.type_of(FLOATS)(0.0)) for _ in range(width)] for _ in range(height)]
         # Rows past the end repeat the last one, and are not written.
         numbers = [emit.call("llvm.smin.i64", I64, I64(row), code.sub(count, I64(1))) for row in range(height)]
         starts = [shifted(emit, left, code.mul(number, a_stride.value)) for number in numbers]
-        with emit.loop(depth.value) as loop:
+        with emit.loop(terms) as loop:
             along, across = code.mul(loop.index, a_step.value), code.mul(loop.index, b_stride.value)
             factors = [emit_load(emit, right, code.add(across, I64(vector * LANES))) for vector in range(width)]
             for start, row_sums in zip(starts, sums, strict=True):
@@ -54,17 +60,18 @@ def product(
                     code.store(call_lanewise(emit, "fma", factor, other, code.load(total)), total)
         return sums
 
-    def write(target: Operand, count: Any, sums: list[list[Any]]) -> None:
-        for is_adding in emit.cases(code.zext(adds.value, I64), (0, 1)):
+    def write(target: Operand, count: Any, sums: list[list[Any]], is_adding: Any) -> None:
+        for keeps in emit.cases(code.zext(is_adding, I64), (0, 1)):
             for row, row_sums in enumerate(sums):
                 with code.if_then(code.icmp_signed(">", count, I64(row)), likely=True):
                     for vector, total in enumerate(row_sums):
                         at, value = code.add(code.mul(I64(row), c_stride.value), I64(vector * LANES)), code.load(total)
-                        emit_store(
-                            emit, target, at, code.fadd(emit_load(emit, target, at), value) if is_adding else value
-                        )
+                        emit_store(emit, target, at, code.fadd(emit_load(emit, target, at), value) if keeps else value)
 
     with emit.advancing(vectors) as (vector, step):
         code.store(emit.call("llvm.smin.i64", I64, code.sub(vectors, vector), I64(widest)), step)
         for width in emit.cases(code.load(step), tuple(_BLOCKS)):
-            panel(vector, width)
+            # A depth of 0 still takes one run, which writes the zeros.
+            with emit.advancing(emit.call("llvm.smax.i64", I64, depth.value, I64(1))) as (term, run):
+                code.store(I64(SUM_RUN), run)
+                panel(term, vector, width)

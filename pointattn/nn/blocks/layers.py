@@ -1,7 +1,6 @@
 """Per-point layers and small helpers that the blocks and networks share. Channels come last throughout."""
 
 from collections.abc import Callable
-from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -62,11 +61,7 @@ def normalize_rows(norm: nn.BatchNorm1d, rows: Tensor) -> Tensor:
 
 
 def project_coordinates(xyz: Tensor, matrix: Tensor) -> Tensor:
-    """`xyz @ matrix`, for (..., 3) and (3, channels), which neither autocast nor TF32 nor bfloat16 mode rounds."""
-    onednn: Any = torch.backends.mkldnn
-    if xyz.is_cpu and not torch.compiler.is_compiling() and onednn.matmul.fp32_precision in ("none", "ieee"):
-        with torch.autocast("cpu", enabled=False):
-            return xyz @ matrix
+    """`xyz @ matrix`, for (..., 3) and (3, channels), with no matrix product that autocast or TF32 would round."""
     x, y, z = xyz.unsqueeze(-1).unbind(-2)
     return (x * matrix[0]).addcmul(y, matrix[1]).addcmul(z, matrix[2])
 

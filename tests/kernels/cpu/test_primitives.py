@@ -85,7 +85,7 @@ def _product(call: Product):
         )
 
 
-@given(st.integers(0, 20), st.integers(1, 9), st.integers(0, 5), st.booleans(), st.booleans())
+@given(st.integers(0, 20), st.integers(1, 9), st.integers(0, 150), st.booleans(), st.booleans())
 @settings(max_examples=200)
 def test_the_product_of_any_shape(rows, vectors, depth, is_transposed, adds):
     a, b, c = (
