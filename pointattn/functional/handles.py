@@ -88,7 +88,8 @@ def held(scores: Scores, exposed: Sequence[str]) -> Scores:
         for name in exposed
         if (term := getattr(scores, name)) is not None and (counts_none or term.is_inference())
     }
-    return scores._replace(**copies) if copies else scores
+    # Code compiled by torch 2.11 cannot return the result of `_replace`.
+    return Scores(*[copies.get(name, getattr(scores, name)) for name in Scores._fields]) if copies else scores
 
 
 def in_full_precision(weights_of: Callable[[Scores], list[Tensor]], scores: Scores) -> list[Tensor]:
