@@ -12,6 +12,9 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
     if importlib.util.find_spec("triton"):
         interpreter.install()
+# NVIDIA's containers turn TF32 on with this variable, which the tests' own subprocesses would inherit.
+os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)
+torch.set_float32_matmul_precision("highest")
 # On a GPU the formulas' convolutions would otherwise be the less exact side of a comparison.
 torch.backends.cudnn.allow_tf32 = False
 if "PYTEST_XDIST_WORKER" in os.environ:

@@ -20,6 +20,18 @@ def install():
     builder.create_minnumf = lambda a, b: builder.binary_op(a, b, np.fmin)
     builder.create_maxnumf = lambda a, b: builder.binary_op(a, b, np.fmax)
     builder.create_clampf = lambda x, low, high, _: builder.create_minnumf(builder.create_maxnumf(x, low), high)
+    multiply = builder.create_dot
+
+    def truncated(x):
+        return interpreter.TensorHandle((x.data.view(np.int32) & -0x2000).view(np.float32), x.dtype)
+
+    def as_tensor_cores(a, b, sums, precision, *others):
+        # In TF32 they ignore an operand's low 13 bits.
+        if precision.name == "TF32" and a.data.dtype == np.float32:
+            a, b = truncated(a), truncated(b)
+        return multiply(a, b, sums, precision, *others)
+
+    builder.create_dot = as_tensor_cores
     launch, load, store = interpreter.GridExecutor.__call__, builder.create_masked_load, builder.create_masked_store
     extents, writes, patched = [], [], set()
 

@@ -44,6 +44,23 @@ class Problem(NamedTuple):
         return {name: result.detach() for name, result in results.items()}
 
 
+# From normal numbers to features that share a mean, as a network's do. The last ones differ least from their mean.
+MEANS = {
+    "relu": torch.relu,
+    "from 0 to 1": torch.rand_like,
+    "projected": lambda x: torch.nn.Linear(4, x.shape[-1])(torch.rand(*x.shape[:-1], 4)).detach(),
+}
+
+
+def with_mean(problem, kind):
+    """The problem with features of one of MEANS. Whole numbers stay whole, as hard pooling needs them."""
+
+    def replace(x):
+        return (2 * MEANS[kind](x)).round() if x.equal(x.round()) else MEANS[kind](x)
+
+    return problem.with_inputs(**{name: replace(x) for name, x in problem.inputs.items() if name in FEATURES})
+
+
 def largest(x):
     return float(x.abs().max()) if x.numel() else 0.0
 

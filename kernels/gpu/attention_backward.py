@@ -11,14 +11,18 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pointattn.kernels.gpu.clouds import Segment, find_work
+from pointattn.kernels.gpu.clouds import Segment, at_least_once, emptied_if, find_work
 from pointattn.kernels.gpu.merge import empty_partials, merge
-from pointattn.kernels.gpu.plan import plan_for
+from pointattn.kernels.gpu.plan import plan_engine
+from pointattn.kernels.gpu.presplit import load_streamed
 from pointattn.kernels.gpu.products import add_product, inner_products, row_dots, scaled
+from pointattn.kernels.gpu.row_sums import add_term_products, add_terms, zero_thread_sums
 from pointattn.kernels.gpu.score_tile import (
     LOG2E,
+    MASKED,
     Side,
-    inner_weights,
+    Terms,
+    at_most_zero,
     is_active,
     load_terms,
     load_weights,
@@ -28,6 +32,7 @@ from pointattn.kernels.gpu.score_tile import (
     sides,
 )
 from pointattn.kernels.gpu.views import (
+    Column,
     View,
     dots_with_result,
     if_kept,
@@ -41,6 +46,9 @@ from pointattn.kernels.gpu.views import (
     zero_tile,
 )
 from pointattn.scores import Attended, Scores, empty_statistic
+
+# Below this size, rounding a score changes its weight by less than rounding the weight to 16 bits does.
+_HUGE = tl.constexpr(2.0**11)
 
 
 class Upstream(NamedTuple):
@@ -84,17 +92,19 @@ def score_gradients(
     grads: Scores,
 ) -> None:  # fmt: skip
     """Fills `grads` and, if it is given, `grad_v`: first the queries' side, and then the keys'."""
-    query_side, key_side = sides(scores)
-    queries, keys = (query_side, view(grad_out)), (key_side, view(v))
+    queries, keys = sides(scores)
     shared = (upstream, *position_weights(scores), exp_scores)
     of_queries = SideGradients(grads.q, None, grads.query_gain, None, grads.u)
     of_keys = SideGradients(grads.k, grad_v, grads.key_gain, grads.key_bias, grads.t)
-    _side_pass(scores, v, (*queries, *keys, *shared), False, of_queries)
-    _side_pass(scores, v, (*keys, *queries, *shared), True, of_keys)
+    _side_pass(scores, v, (scores.k, v), (view(grad_out), queries, keys, *shared), False, of_queries)
+    _side_pass(scores, v, (scores.q, grad_out), (view(v), keys, queries, *shared), True, of_keys)
 
 
-def _side_pass(scores: Scores, v: Tensor, arguments: tuple[Any, ...], holds_keys: bool, grads: SideGradients) -> None:
-    plan = plan_for("backward_keys" if holds_keys else "backward_queries", scores, v, holds_keys)
+def _side_pass(
+    scores: Scores, v: Tensor, streamed: tuple[Tensor, Tensor], arguments: tuple[Any, ...], holds_keys: bool,
+    grads: SideGradients,
+) -> None:  # fmt: skip
+    plan = plan_engine("backward_keys" if holds_keys else "backward_queries", scores, v, streamed, holds_keys)
     batch, rows, heads, _ = grads.features.shape
     results = grads.features, grads.v
     targets = [x if x is None or plan.splits == 1 else empty_partials(x, plan.splits) for x in results]
@@ -107,7 +117,8 @@ def _side_pass(scores: Scores, v: Tensor, arguments: tuple[Any, ...], holds_keys
     bias = grads.bias if grads.bias is None or plan.splits == 1 else empty_partials(grads.bias, plan.splits)
     first_unit = None if unit_sums is None else unit_sums.select(3, 0)
 
-    plan.launch(_backward, *arguments, holds_keys, SideGradients(*map(view, (*targets, gain, bias, first_unit))))
+    gradients = SideGradients(*map(view, (*targets, gain, bias, first_unit)))
+    plan.launch(_backward, *plan.stream(*streamed), *arguments, holds_keys, gradients)
     for result, target in zip(results, targets, strict=True):
         if result is not None and plan.splits > 1:
             merge(target, result)
@@ -120,10 +131,11 @@ def _side_pass(scores: Scores, v: Tensor, arguments: tuple[Any, ...], holds_keys
 
 @triton.jit(do_not_specialize=["heads", "splits"])
 def _backward(
+    streamed_features: tl.tuple,
+    streamed_partner: tl.tuple,  # the queries' partner is grad_out, and the keys' partner is v
+    held_partner: View,
     held: Side,
-    held_partner: View,  # grad_out beside the queries, and the values beside the keys
     streamed: Side,
-    streamed_partner: View,
     upstream: Upstream,
     weight_pointer: tl.tensor,
     HIDDEN: tl.constexpr,
@@ -142,56 +154,68 @@ def _backward(
     )
     if first >= segment.length:
         return
-    features, partner = (
-        load_tile(held.features, segment, first, BLOCK_M),
-        load_tile(held_partner, segment, first, BLOCK_M),
-    )
+    features = load_tile(held.features, segment, first, BLOCK_M)
+    partner = load_tile(held_partner, segment, first, BLOCK_M)
     # The held side runs down the tile, so that the weights feed the next products straight from registers.
     terms, unit_weights = load_terms(held, segment, first, HIDDEN, BLOCK_M, 1), load_weights(weight_pointer, HIDDEN)
+    # Where the weights get rounded anyway, the instruction that scales a product also subtracts the log-sum-exp. But a
+    # huge score must be rounded just as in the forward pass. If there may be one, that instruction reads the
+    # log-sum-exp as 0, from an emptied segment, and a branch subtracts it afterwards.
+    FOLDS_LSE: tl.constexpr = PRECISION != "tf32x3" and not EXP_SCORES and held.bias is None and streamed.bias is None
+    is_huge = _has_huge(held.bias if HOLDS_KEYS else upstream.lse, segment, first, first + BLOCK_M, BLOCK_M)
+    is_huge |= _has_huge(upstream.lse if HOLDS_KEYS else streamed.bias, streamed_segment, begin, end, 1024)
+    query_segment = streamed_segment if HOLDS_KEYS else segment
+    lse_segment = emptied_if(query_segment, is_huge) if FOLDS_LSE else query_segment
     if HOLDS_KEYS:
         value_map = _load_value_map(upstream, segment, first, BLOCK_M, 1)
     else:
-        normalizers = _load_normalizers(upstream, segment, first, BLOCK_M, 1)
+        normalizers = _load_normalizers(upstream, lse_segment, first, BLOCK_M, 1)
         delta = _query_delta(upstream, partner, segment, first, target.head == segment.head)[:, None]
 
-    zeros = tl.full((BLOCK_M,), 0, tl.float32)
-    acc, acc_v, acc_bias = zero_tile(held.features, BLOCK_M), zero_tile(held_partner, BLOCK_M), zeros
-    unit_sums = ()
+    acc, acc_v = zero_tile(held.features, BLOCK_M), zero_tile(held_partner, BLOCK_M)
+    acc_bias, unit_sums = zero_thread_sums(BLOCK_M), ()
     for _ in tl.static_range(HIDDEN):
-        unit_sums = unit_sums + (zeros,)
-    for start in range(begin, end, BLOCK_N):
-        x, y = (
-            load_tile(streamed.features, streamed_segment, start, BLOCK_N),
-            load_tile(streamed_partner, streamed_segment, start, BLOCK_N),
-        )
+        unit_sums = unit_sums + (zero_thread_sums(BLOCK_M),)
+    for start in range(begin, at_least_once(begin, end), BLOCK_N):
+        x = load_streamed(streamed_features, streamed_segment, start, BLOCK_M, BLOCK_N)
+        y = load_streamed(streamed_partner, streamed_segment, start, BLOCK_M, BLOCK_N)
         other_terms = load_terms(streamed, streamed_segment, start, HIDDEN, BLOCK_M, BLOCK_N)
         products = inner_products(features, x, PRECISION, SWAPPED=HOLDS_KEYS)
         grad_weights = inner_products(partner, y, PRECISION)
         if HOLDS_KEYS:
             query_terms, key_terms = other_terms, terms
-            normalizers = _load_normalizers(upstream, streamed_segment, start, BLOCK_M, BLOCK_N)
+            normalizers = _load_normalizers(upstream, lse_segment, start, BLOCK_M, BLOCK_N)
             delta = load_along(upstream.delta, streamed_segment, start, BLOCK_M, BLOCK_N)
         else:
             query_terms, key_terms = terms, other_terms
             value_map = _load_value_map(upstream, streamed_segment, start, BLOCK_M, BLOCK_N)
-        scores = score_tile(products, query_terms, key_terms, unit_weights, scale, PRECISION)
         if len(value_map) > 0:
             grad_weights = grad_weights * value_map[0] + value_map[1]
         grad_weights -= delta
+
+        if FOLDS_LSE:
+            key_terms = Terms(key_terms.gain, (-normalizers[0],), key_terms.position)
+        scores = score_tile(products, query_terms, key_terms, unit_weights, scale)
         if EXP_SCORES:
-            inner = inner_weights(scores)
-            scores, grad_weights = inner * LOG2E, grad_weights * inner
-        for part in tl.static_range(len(normalizers)):
+            inner_weights = tl.exp2(at_most_zero(scores))
+            scores, grad_weights = inner_weights * LOG2E, grad_weights * inner_weights
+        for part in tl.static_range(0 if FOLDS_LSE else len(normalizers)):
             scores -= normalizers[part]
+        if not EXP_SCORES:
+            if is_huge:
+                if FOLDS_LSE:
+                    row = start if HOLDS_KEYS else first
+                    scores -= load_along(upstream.lse, query_segment, row, BLOCK_M, BLOCK_N if HOLDS_KEYS else 1)
+                scores = at_most_zero(scores)
         weights = tl.exp2(mask_last_tile(scores, end - start))
         grad_scores = weights * grad_weights
 
         if grads.v is not None:
             acc_v = add_product(acc_v, weights, y, PRECISION)
         if grads.bias is not None:
-            acc_bias += tl.sum(grad_scores, 1)
+            acc_bias = add_terms(acc_bias, grad_scores)
         if HIDDEN > 0:
-            unit_sums = _add_unit_sums(unit_sums, grad_scores, query_terms.position, key_terms.position)
+            unit_sums = _add_unit_sums(unit_sums, grad_scores, query_terms.position, key_terms.position, PRECISION)
         if len(other_terms.gain) > 0:
             grad_scores *= other_terms.gain[0]
         acc = add_product(acc, grad_scores, x, PRECISION)
@@ -204,10 +228,21 @@ def _backward(
     if grads.v is not None:
         store_tile(grads.v, target, first, acc_v)
     if grads.bias is not None:
-        store_column(grads.bias, target, first, acc_bias)
+        store_column(grads.bias, target, first, tl.sum(acc_bias, 1))
     for unit in tl.static_range(HIDDEN):
         pointers = row_pointers(grads.unit_sums, target, first, BLOCK_M) + unit
-        tl.store(pointers, unit_sums[unit], tl.arange(0, BLOCK_M) < segment.length - first)
+        tl.store(pointers, tl.sum(unit_sums[unit], 1), tl.arange(0, BLOCK_M) < segment.length - first)
+
+
+@triton.jit
+def _has_huge(column: Column, segment: Segment, begin: tl.tensor, end: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """Whether any of some rows holds a huge number other than a mask."""
+    peaks = tl.full((ROWS,), 0, tl.float32)
+    if column is not None:
+        for start in range(begin, end, ROWS):
+            numbers = load_column(column, segment, start, ROWS, 0.0)
+            peaks = tl.maximum(peaks, tl.where(numbers == MASKED, 0.0, tl.abs(numbers)))
+    return tl.max(peaks) > _HUGE
 
 
 @triton.jit
@@ -251,8 +286,10 @@ def _query_delta(
 
 
 @triton.jit
-def _add_unit_sums(unit_sums: tl.tuple, grad_scores: tl.tensor, u: tl.tuple, t: tl.tuple) -> tl.tuple:
+def _add_unit_sums(
+    unit_sums: tl.tuple, grad_scores: tl.tensor, u: tl.tuple, t: tl.tuple, PRECISION: tl.constexpr
+) -> tl.tuple:
     result = ()
     for unit in tl.static_range(len(unit_sums)):
-        result = result + (unit_sums[unit] + tl.sum(grad_scores * is_active(u[unit], t[unit]), 1),)
+        result = result + (add_term_products(unit_sums[unit], grad_scores, is_active(u[unit], t[unit]), PRECISION),)
     return result

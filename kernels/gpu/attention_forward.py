@@ -1,19 +1,21 @@
 """The attention engine's forward pass: each program holds a tile of queries and streams over the keys."""
 
-import math
-
+import numpy as np
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from pointattn.kernels.gpu.clouds import Segment, at_head, find_work
+from pointattn.kernels.gpu.clouds import Segment, at_head, at_least_once, find_work
 from pointattn.kernels.gpu.merge import empty_partials, merge
-from pointattn.kernels.gpu.plan import plan_for
+from pointattn.kernels.gpu.plan import plan_engine
+from pointattn.kernels.gpu.presplit import load_streamed
 from pointattn.kernels.gpu.products import add_product, added, inner_products, scaled
+from pointattn.kernels.gpu.row_sums import add_weights, total_weights, zero_weight_sums
 from pointattn.kernels.gpu.score_tile import (
     MASKED,
     Side,
-    inner_weights,
+    at_most_zero,
+    hidden_unit,
     inverse_or_zero,
     load_terms,
     load_weights,
@@ -37,24 +39,25 @@ from pointattn.kernels.gpu.views import (
 )
 from pointattn.scores import Attended, Scores
 
-_FLOAT32_TERMS = tl.constexpr(10)  # of Taylor's series, for float32's accuracy from 0 to 1
-
 
 def attend(scores: Scores, v: Tensor, exp_scores: bool, attended: Attended) -> None:
     out, out_residual, lse, lse_residual = attended
     residual = if_kept(out_residual)
-    plan = plan_for("forward", scores, v)
+    plan = plan_engine("forward", scores, v, (scores.k, v))
     is_split = plan.splits > 1
     results = out, lse, lse_residual
     sums, row_maxes, row_sums = [empty_partials(result, plan.splits) for result in results] if is_split else results
     targets = map(view, (sums, None if is_split else residual, row_maxes, row_sums))
-    plan.launch(_forward, *sides(scores), view(v), *targets, *position_weights(scores), exp_scores, is_split)
+    inputs = *plan.stream(scores.k, v), *sides(scores), view(v)
+    plan.launch(_forward, *inputs, *targets, *position_weights(scores), exp_scores, is_split)
     if is_split:
         merge(sums, out, row_sums, row_maxes, statistics=(lse, lse_residual), out_residual=residual)
 
 
 @triton.jit(do_not_specialize=["heads", "splits"])
 def _forward(
+    streamed_k: tl.tuple,
+    streamed_v: tl.tuple,
     queries: Side,
     keys: Side,
     values: View,
@@ -78,27 +81,26 @@ def _forward(
     )
     if first >= segment.length:
         return
-    q, query_terms = (
-        load_tile(queries.features, segment, first, BLOCK_M),
-        load_terms(queries, segment, first, HIDDEN, BLOCK_M, 1),
-    )
+    DTYPE: tl.constexpr = values.pointer.dtype.element_ty
+    q = load_tile(queries.features, segment, first, BLOCK_M)
+    query_terms = load_terms(queries, segment, first, HIDDEN, BLOCK_M, 1)
     unit_weights = load_weights(weight_pointer, HIDDEN)
-    acc, row_sum = zero_tile(values, BLOCK_M), tl.full((BLOCK_M,), 0, tl.float32)
+    acc, weight_sums = zero_tile(values, BLOCK_M), zero_weight_sums(BLOCK_M, PRECISION)
     row_max = tl.full((BLOCK_M,), 0.0 if EXP_SCORES else MASKED, tl.float32)
-    for start in range(begin, end, BLOCK_N):
+    for start in range(begin, at_least_once(begin, end), BLOCK_N):
         key_terms = load_terms(keys, key_segment, start, HIDDEN, BLOCK_M, BLOCK_N)
-        products = inner_products(q, load_tile(keys.features, key_segment, start, BLOCK_N), PRECISION)
-        scores = score_tile(products, query_terms, key_terms, unit_weights, scale, PRECISION)
-        scores = mask_last_tile(scores, end - start)
+        products = inner_products(q, load_streamed(streamed_k, key_segment, start, BLOCK_M, BLOCK_N), PRECISION)
+        scores = mask_last_tile(score_tile(products, query_terms, key_terms, unit_weights, scale), end - start)
         if EXP_SCORES:
             # The weights are all close to 1, and 16 bits would round their differences away. So the loop takes each
             # weight less 1, and the plain sum of the values is added after it.
-            weights = _expm1(inner_weights(scores), _FLOAT32_TERMS if q[0].dtype == tl.float32 else 6)
-            row_sum += tl.sum(weights, 1)
+            weights = _expm1(tl.exp2(at_most_zero(scores)), PRECISION)
         else:
-            weights, decay, row_max, row_sum = softmax_step(scores, row_max, row_sum)
-            acc = scaled(acc, decay[:, None])
-        acc = add_product(acc, weights, load_tile(values, key_segment, start, BLOCK_N), PRECISION)
+            weights, decay, row_max = softmax_step(scores, row_max)
+            acc, weight_sums = scaled(acc, decay[:, None]), weight_sums * decay[:, None]
+        weight_sums = add_weights(weight_sums, weights, DTYPE, PRECISION)
+        acc = add_product(acc, weights, load_streamed(streamed_v, key_segment, start, BLOCK_M, BLOCK_N), PRECISION)
+    row_sum = total_weights(weight_sums)
     if HIDDEN > 0:  # a GPU's clamp drops NaN, and would silently drop the bias with it
         row_sum += _zero_or_nan(query_terms.position, keys.position, key_segment, begin, end)
     if EXP_SCORES:
@@ -118,24 +120,31 @@ def _zero_or_nan(u: tl.tuple, t: Column, segment: Segment, begin: tl.tensor, end
     of_keys = tl.full((ROWS,), 0, tl.float32)
     for start in range(begin, end, ROWS):
         for unit in tl.static_range(len(u)):
-            of_keys += 0 * load_column(t, at_head(segment, unit), start, ROWS, 0.0)
+            of_keys += 0 * load_column(hidden_unit(t, unit), at_head(segment, 0), start, ROWS, 0.0)
     result = tl.sum(of_keys)
     for unit in tl.static_range(len(u)):
         result += tl.sum(0 * u[unit], 1)
     return result
 
 
-@triton.constexpr_function
-def _inverse_factorial(n: int) -> float:
-    return 1 / math.factorial(n)
+def _fit_expm1(terms: int) -> tl.constexpr:
+    """The polynomial that equals `expm1(x) / x` at Chebyshev's points from 0 to 1, from its highest power down."""
+    fit = np.polynomial.Chebyshev.interpolate(lambda x: np.expm1(x) / x, terms - 1, domain=(0, 1))
+    return tl.constexpr(tuple(fit.convert(kind=np.polynomial.Polynomial).coef[::-1].tolist()))
+
+
+# Seven terms are as exact as float32, and four as float16.
+_LONG, _SHORT = tl.constexpr(7), tl.constexpr(4)
+_LONG_SERIES, _SHORT_SERIES = _fit_expm1(_LONG.value), _fit_expm1(_SHORT.value)
 
 
 @triton.jit
-def _expm1(x: tl.tensor, TERMS: tl.constexpr) -> tl.tensor:
-    """Taylor's series, for x from 0 to 1."""
-    series = tl.full(x.shape, _inverse_factorial(TERMS), tl.float32)
-    for lower in tl.static_range(1, TERMS):
-        series = series * x + _inverse_factorial(TERMS - lower)
+def _expm1(x: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
+    """For x from 0 to 1."""
+    SERIES: tl.constexpr = _LONG_SERIES if PRECISION == "tf32x3" else _SHORT_SERIES
+    series = tl.full(x.shape, SERIES[0], tl.float32)
+    for term in tl.static_range(1, _LONG if PRECISION == "tf32x3" else _SHORT):
+        series = series * x + SERIES[term]
     return series * x
 
 

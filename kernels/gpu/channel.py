@@ -14,6 +14,7 @@ from pointattn.kernels.gpu import device
 from pointattn.kernels.gpu.clouds import (
     Clouds,
     Segment,
+    at_least_once,
     clouds_of,
     count_tiles,
     decode,
@@ -39,9 +40,10 @@ class Matrices(NamedTuple):
 
 def gram(a: Tensor, b: Tensor, power: int, bounds: Tensor | None, moments: Tensor) -> None:
     clouds, heads, _, dim = moments.shape
-    block, block_n, warps, stages = tiles_for("gram", a, dim)
+    tiles = tiles_for("gram", a, dim)
+    block, block_n = tiles.block_m, tiles.block_n
     programs = clouds * heads * math.ceil(dim / block) ** 2
-    splits = count_splits(programs, warps, clouds * dim, a, bounds)
+    splits = count_splits(programs, tiles.warps, clouds * dim, a, bounds)
     partials = moments if splits == 1 else moments.new_empty((splits, *moments.shape))
     arguments = (
         view(a),
@@ -55,7 +57,7 @@ def gram(a: Tensor, b: Tensor, power: int, bounds: Tensor | None, moments: Tenso
         block_n,
         precision(a.dtype),
     )
-    device.launch(_gram, programs * splits, a.device, *arguments, num_warps=warps, num_stages=stages)
+    device.launch(_gram, programs * splits, a.device, *arguments, **tiles.options())
     if splits > 1:
         torch.sum(partials, 0, out=moments)
 
@@ -63,7 +65,8 @@ def gram(a: Tensor, b: Tensor, power: int, bounds: Tensor | None, moments: Tenso
 def mix(products: Sequence[Mix], bounds: Tensor | None) -> None:
     like = products[0].out
     heads, dim = like.shape[2:]
-    rows, block, warps, stages = tiles_for("mix", like, dim)
+    tiles = tiles_for("mix", like, dim)
+    rows, block = tiles.block_m, tiles.block_n
     if dim > 64 and like.dtype == torch.bfloat16:  # every program reads much of a wide matrix, so round it once
         products = [job._replace(matrix=job.matrix.bfloat16()) for job in products]
     jobs = tuple(
@@ -72,7 +75,7 @@ def mix(products: Sequence[Mix], bounds: Tensor | None) -> None:
     )
     programs = count_tiles(like, bounds, rows) * heads * math.ceil(dim / block)
     arguments = jobs, clouds_of(like, bounds), heads, len(jobs), rows, block, precision(like.dtype)
-    device.launch(_mix, programs, like.device, *arguments, num_warps=warps, num_stages=stages)
+    device.launch(_mix, programs, like.device, *arguments, **tiles.options())
 
 
 def _matrices(matrices: Tensor) -> Matrices:
@@ -100,7 +103,7 @@ def _gram(
     begin, end = split_range(segment.length, matrix // heads // count, splits, BLOCK_N)
     acc = tl.full((BLOCK, BLOCK), 0, tl.float32)
     a_sums, b_sums = tl.full((BLOCK_N, BLOCK), 0, tl.float32), tl.full((BLOCK_N, BLOCK), 0, tl.float32)
-    for start in range(begin, end, BLOCK_N):
+    for start in range(begin, at_least_once(begin, end), BLOCK_N):
         left = load_block(a, segment, start, first_row, BLOCK_N, BLOCK)
         right = load_block(b, segment, start, first_column, BLOCK_N, BLOCK)
         if POWER == 0:

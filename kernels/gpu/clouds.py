@@ -72,6 +72,13 @@ def at_head(segment: Segment, head: tl.tensor) -> Segment:
 
 
 @triton.jit
+def emptied_if(segment: Segment, condition: tl.tensor) -> Segment:
+    """Every load from an emptied segment gives its padding."""
+    start, length = tl.where(condition, 0, segment.start), tl.where(condition, 0, segment.length)
+    return Segment(segment.cloud, segment.batch, start, length, segment.head)
+
+
+@triton.jit
 def find_tile(clouds: Clouds, slot: tl.tensor, head: tl.tensor, BLOCK_M: tl.constexpr) -> tuple[Segment, tl.tensor]:
     """A slot's cloud, and its first row within that cloud. For an idle slot that row is past the cloud's end."""
     if clouds.bounds is None:
@@ -94,6 +101,17 @@ def split_range(length: tl.tensor, split: tl.tensor, splits: tl.tensor, BLOCK_N:
     span = (length + splits * BLOCK_N - 1) // (splits * BLOCK_N) * BLOCK_N
     begin = tl.minimum(split * span, length)
     return begin, tl.minimum(begin + span, length)
+
+
+@triton.jit
+def at_least_once(begin: tl.tensor, end: tl.tensor) -> tl.tensor:
+    """The end for a loop over a `split_range`. An empty range then takes one pass, in which every row is masked.
+
+    If a path around a loop of products sets their sums to 0, ptxas waits after every tensor-core instruction on sm_90.
+    """
+    end = tl.maximum(end, begin + 1)
+    tl.assume(begin < end)
+    return end
 
 
 @triton.jit

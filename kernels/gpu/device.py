@@ -11,8 +11,8 @@ import triton.language as tl
 from pointattn.kernels.gpu import relaunch
 from pointattn.kernels.gpu.triton_internals import INTERPRETED, LAUNCH_OPTIONS
 
-# Shared memory that one program may use, in bytes, by compute capability. Other cards get the smallest.
-SHARED_BYTES = {80: 166_912, 86: 101_376, 90: 232_448, 120: 101_376}
+# Shared memory that one program may use, in bytes, by compute capability.
+SHARED_BYTES = {80: 166_912, 86: 101_376, 89: 101_376, 90: 232_448, 100: 232_448, 120: 101_376}
 
 
 class Card(NamedTuple):
@@ -20,10 +20,6 @@ class Card(NamedTuple):
 
     capability: int
     processors: int
-
-    @property
-    def shared_bytes(self) -> int:
-        return SHARED_BYTES.get(self.capability, min(SHARED_BYTES.values()))
 
 
 @functools.cache
@@ -50,13 +46,14 @@ def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **
         relaunch.run(kernel, programs, device.index, arguments, options)
 
 
-def obstacle(device: torch.device) -> str | None:
-    """Why kernels cannot run on a device, or None if they can."""
+def obstacle(device: torch.device, geometry: bool = False) -> str | None:
+    """Why kernels cannot run on a device, or None if they can. Those for `geometry` need no tensor cores."""
     if not INTERPRETED:
         if device.type != "cuda" or torch.version.hip:
             return f"the kernels need an NVIDIA GPU (or TRITON_INTERPRET=1), and the tensors are on {device}"
-        if (capability := card(device).capability) < 80:
-            return f"the kernels need a GPU of sm_80 or newer, and {device} is sm_{capability}"
+        family, oldest = ("geometry", 70) if geometry else ("attention", 80)  # Triton's code needs at least sm_70
+        if (capability := card(device).capability) < oldest:
+            return f"the {family} kernels need a GPU of sm_{oldest} or newer, and {device} is sm_{capability}"
     try:
         launch(_write_one, 1, device, torch.empty(1, dtype=torch.float32, device=device))
     except torch.OutOfMemoryError:

@@ -36,15 +36,12 @@ def footprint(kernel: Any) -> Footprint:
     return Footprint(kernel.metadata.shared, int(usage["REG"]), int(usage["STACK"]))
 
 
-def main_loop(kernel: Any) -> list[str]:
-    """The machine instructions, by name, of a kernel's longest loop that uses tensor cores."""
-    listing = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(?:@\S+\s+)?(\w+)(.*?);", triton_internals.disassemble(kernel))
-    loops = []
-    for end, name, operands in listing:
-        if name == "BRA":
-            span = range(int(operands.rpartition("0x")[2], 16), int(end, 16) + 1)
-            loops.append([name for address, name, _ in listing if int(address, 16) in span])
-    return max((loop for loop in loops if any("MMA" in name for name in loop)), key=len, default=[])
+def is_serialised(kernel: Any) -> bool:
+    """Whether ptxas has given up on overlapping sm_90's tensor-core instructions, and waits after each one."""
+    asked = triton_internals.ptx(kernel)
+    products = re.findall(r"HGMMA.*", triton_internals.disassemble(kernel))
+    # `gsb0` marks the last instruction of a group that is waited for.
+    return asked.count("wgmma.mma_async") > asked.count("wgmma.commit_group") and all("gsb0" in x for x in products)
 
 
 def refills_too_early(kernel: Any) -> bool:

@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pointattn.kernels.gpu.attention_backward import Upstream, score_gradients
-from pointattn.kernels.gpu.clouds import Segment, find_work
+from pointattn.kernels.gpu.clouds import Segment, at_least_once, find_work
 from pointattn.kernels.gpu.merge import empty_partials, merge
 from pointattn.kernels.gpu.plan import plan_for, plan_one_tile
 from pointattn.kernels.gpu.products import add_product, inner_products, narrow, row_dots, scaled
@@ -24,6 +24,7 @@ from pointattn.kernels.gpu.score_tile import (
     assignment_scores,
     inverse_or_zero,
     load_terms,
+    mask_by_bias,
     mask_last_tile,
     sides,
 )
@@ -72,7 +73,8 @@ def pool_backward(
         plan_for("pool", scores, v, holds_keys=True, may_split=False).launch(
             _write_value_map, *inputs, eps, gain, shift
         )
-        plan_for("forward", scores, v, may_split=False).launch(_spread, *inputs, gain, shift, view(grad_v), delta)
+        plan = plan_for("backward_queries" if hard else "forward", scores, v, may_split=False)
+        plan.launch(_spread, *inputs, gain, shift, view(grad_v), delta)
         upstream = Upstream(None, None, saved.lse, delta, value_gain=gain, value_shift=shift)
         score_gradients(scores, grad_pooled, v, upstream, False, None, grads)
         return
@@ -152,24 +154,28 @@ def _spread(
     )
     if first >= segment.length:
         return
-    k, lse = (
-        load_tile(points.features, segment, first, BLOCK_M),
-        load_column(saved.lse, segment, first, BLOCK_M, -MASKED),
-    )
+    k = load_tile(points.features, segment, first, BLOCK_M)
+    lse = load_column(saved.lse, segment, first, BLOCK_M, -MASKED)
+    if saved.choice is not None:
+        v = load_tile(saved.v, segment, first, BLOCK_M)
     acc, delta = zero_tile(saved.v, BLOCK_M), tl.full((BLOCK_M,), 0, tl.float32)
-    for start in range(begin, end, BLOCK_N):
-        q, terms = (
-            load_tile(tokens.features, token_segment, start, BLOCK_N),
-            load_terms(tokens, token_segment, start, 0, BLOCK_M, BLOCK_N),
-        )
+    for start in range(begin, at_least_once(begin, end), BLOCK_N):
+        q = load_tile(tokens.features, token_segment, start, BLOCK_N)
+        terms = load_terms(tokens, token_segment, start, 0, BLOCK_M, BLOCK_N)
         weights = tl.exp2(mask_last_tile(assignment_scores(k, q, terms, scale, PRECISION), end - start) - lse[:, None])
-        delta += tl.sum(weights * load_along(shifts, token_segment, start, BLOCK_M, BLOCK_N), 1)
-        weights *= load_along(gains, token_segment, start, BLOCK_M, BLOCK_N)
-        acc = add_product(acc, weights, load_tile(saved.grad_pooled, token_segment, start, BLOCK_N), PRECISION)
-    store_column(deltas, segment, first, delta + row_dots(acc, load_tile(saved.v, segment, first, BLOCK_M)))
+        grad_pooled = load_tile(saved.grad_pooled, token_segment, start, BLOCK_N)
+        gain = load_along(gains, token_segment, start, BLOCK_M, BLOCK_N)
+        grad_weights = load_along(shifts, token_segment, start, BLOCK_M, BLOCK_N)
+        if saved.choice is not None:
+            grad_weights += gain * inner_products(v, grad_pooled, PRECISION)
+        delta += tl.sum(weights * grad_weights, 1)
+        if saved.choice is None:  # v's part of the mean follows from this sum, after the loop
+            acc = add_product(acc, weights * gain, grad_pooled, PRECISION)
     if saved.choice is None:
+        store_column(deltas, segment, first, delta + row_dots(acc, load_tile(saved.v, segment, first, BLOCK_M)))
         store_tile(grad_values, segment, first, acc)
     else:
+        store_column(deltas, segment, first, delta)
         store_tile(grad_values, segment, first, _hard_grad_values(saved, segment, first, token_segment, BLOCK_M))
 
 
@@ -195,22 +201,16 @@ def _backward_one_tile(
     )
     if first >= segment.length:
         return
-    q, terms = (
-        load_tile(tokens.features, segment, first, BLOCK_M),
-        load_terms(tokens, segment, first, 0, BLOCK_N, BLOCK_M),
-    )
+    q = load_tile(tokens.features, segment, first, BLOCK_M)
+    terms = mask_by_bias(load_terms(tokens, segment, first, 0, BLOCK_N, BLOCK_M), segment.length, BLOCK_M)
     grad_pooled = load_tile(saved.grad_pooled, segment, first, BLOCK_M)
     gain, shift = _value_map(saved, segment, first, eps, BLOCK_M)
     acc_tokens, acc_bias = zero_tile(tokens.features, BLOCK_M), tl.full((BLOCK_N, BLOCK_M), 0, tl.float32)
-    for start in range(begin, end, BLOCK_N):
-        k, v = (
-            load_tile(points.features, point_segment, start, BLOCK_N),
-            load_tile(saved.v, point_segment, start, BLOCK_N),
-        )
+    for start in range(begin, at_least_once(begin, end), BLOCK_N):
+        k = load_tile(points.features, point_segment, start, BLOCK_N)
+        v = load_tile(saved.v, point_segment, start, BLOCK_N)
         lse = load_column(saved.lse, point_segment, start, BLOCK_N, -MASKED)
-        weights = tl.exp2(
-            mask_last_tile(assignment_scores(k, q, terms, scale, PRECISION), segment.length) - lse[:, None]
-        )
+        weights = tl.exp2(assignment_scores(k, q, terms, scale, PRECISION) - lse[:, None])
         shares = weights
         if saved.choice is not None:
             index = load_column(saved.choice, point_segment, start, BLOCK_N, 0).to(tl.int32)

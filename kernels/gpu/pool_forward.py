@@ -6,10 +6,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pointattn.kernels.gpu.clouds import Segment, find_work
+from pointattn.kernels.gpu.clouds import Segment, at_least_once, find_work
 from pointattn.kernels.gpu.merge import empty_partials, merge
 from pointattn.kernels.gpu.plan import Plan, plan_for, plan_one_tile
 from pointattn.kernels.gpu.products import add_product, narrow, scaled
+from pointattn.kernels.gpu.row_sums import add_weights, total_weights, zero_weight_sums
 from pointattn.kernels.gpu.score_tile import (
     MASKED,
     Side,
@@ -17,6 +18,7 @@ from pointattn.kernels.gpu.score_tile import (
     inverse_or_zero,
     load_terms,
     log_sum_exp,
+    mask_by_bias,
     mask_last_tile,
     sides,
     softmax_step,
@@ -113,13 +115,12 @@ def _assign(
     k = load_tile(points.features, segment, first, BLOCK_M)
     row_max, row_sum = tl.full((BLOCK_M,), MASKED, tl.float32), tl.full((BLOCK_M,), 0, tl.float32)
     choice = tl.full((BLOCK_M,), 0, tl.int32)
-    for start in range(begin, end, BLOCK_N):
-        q, terms = (
-            load_tile(tokens.features, token_segment, start, BLOCK_N),
-            load_terms(tokens, token_segment, start, 0, BLOCK_M, BLOCK_N),
-        )
+    for start in range(begin, at_least_once(begin, end), BLOCK_N):
+        q = load_tile(tokens.features, token_segment, start, BLOCK_N)
+        terms = load_terms(tokens, token_segment, start, 0, BLOCK_M, BLOCK_N)
         scores = mask_last_tile(assignment_scores(k, q, terms, scale, PRECISION), end - start)
-        _weights, _decay, new_max, row_sum = softmax_step(scores, row_max, row_sum)
+        weights, decay, new_max = softmax_step(scores, row_max)
+        row_sum = row_sum * decay + tl.sum(weights, 1)
         if index is not None:
             choice = tl.where(new_max > row_max, start + _first_largest(scores, new_max), choice)
         row_max = new_max
@@ -148,18 +149,22 @@ def _pool(
     )
     if first >= segment.length:
         return
+    DTYPE: tl.constexpr = values.pointer.dtype.element_ty
     # A token that no point favours has tiny weights. Scaling them up keeps them from underflowing in float16.
-    LIFT: tl.constexpr = 2.0**15 if values.pointer.dtype.element_ty == tl.float16 else 1.0
+    LIFT: tl.constexpr = 2.0**15 if tl.float16 == DTYPE else 1.0
     q, token_ids = load_tile(tokens.features, segment, first, BLOCK_M), first + tl.arange(0, BLOCK_M)
     # A softmax is cheapest with the tokens across the tile, and the product with the values with the tokens down it.
-    terms = load_terms(tokens, segment, first, 0, BLOCK_N if ASSIGNS else BLOCK_M, BLOCK_M if ASSIGNS else 1)
-    acc, mass = zero_tile(values, BLOCK_M), tl.full((BLOCK_N, BLOCK_M) if ASSIGNS else (BLOCK_M,), 0, tl.float32)
-    for start in range(begin, end, BLOCK_N):
+    if ASSIGNS:
+        terms = mask_by_bias(load_terms(tokens, segment, first, 0, BLOCK_N, BLOCK_M), segment.length, BLOCK_M)
+    else:
+        terms = load_terms(tokens, segment, first, 0, BLOCK_M, 1)
+    acc, mass = zero_tile(values, BLOCK_M), zero_weight_sums(BLOCK_M, PRECISION)
+    for start in range(begin, at_least_once(begin, end), BLOCK_N):
         if ASSIGNS:
             k = load_tile(points.features, point_segment, start, BLOCK_N)
-            scores = mask_last_tile(assignment_scores(k, q, terms, scale, PRECISION), segment.length)
-            nothing = tl.full((BLOCK_N,), MASKED, tl.float32)
-            weights, _, row_max, row_sum = softmax_step(scores, nothing, tl.full((BLOCK_N,), 0, tl.float32))
+            scores = assignment_scores(k, q, terms, scale, PRECISION)
+            weights, _, row_max = softmax_step(scores, tl.full((BLOCK_N,), MASKED, tl.float32))
+            row_sum = tl.sum(weights, 1)
             choice = _first_largest(scores, row_max)
             _store_assignment(lse, index, point_segment, start, row_max, row_sum, choice, segment.length)
             is_point = tl.arange(0, BLOCK_N) < end - start
@@ -167,8 +172,7 @@ def _pool(
                 weights *= tl.where(is_point, LIFT * inverse_or_zero(row_sum), 0.0)[:, None]
             else:
                 weights = tl.where(tl.where(is_point, choice, -1)[:, None] == token_ids[None, :], LIFT, 0.0)
-            mass += weights
-            weights = tl.trans(narrow(weights, values.pointer.dtype.element_ty))
+            weights = tl.trans(narrow(weights, DTYPE))
         else:
             if index is None:
                 k = load_tile(points.features, point_segment, start, BLOCK_N)
@@ -178,10 +182,10 @@ def _pool(
             else:
                 is_chosen = token_ids[:, None] == load_along(index, point_segment, start, BLOCK_M, BLOCK_N).to(tl.int32)
                 weights = tl.where(is_chosen & (tl.arange(0, BLOCK_N) < end - start)[None, :], LIFT, 0.0)
-            mass += tl.sum(weights, 1)
+        mass = add_weights(mass, weights, DTYPE, PRECISION)
         acc = add_product(acc, weights, load_tile(values, point_segment, start, BLOCK_N), PRECISION)
     store_tile(partial_sums, target, first, scaled(acc, 1 / LIFT))
-    store_column(partial_mass, target, first, (tl.sum(mass, 0) if ASSIGNS else mass) * (1 / LIFT))
+    store_column(partial_mass, target, first, total_weights(mass) * (1 / LIFT))
 
 
 @triton.jit(do_not_specialize=["heads", "splits"])
@@ -200,6 +204,5 @@ def _gather(
 ) -> None:
     segment, first, _, token_segment, _, _ = find_work(points.clouds, tokens.clouds, heads, splits, BLOCK_M, BLOCK_N)
     if first < segment.length:
-        store_tile(
-            out, segment, first, pick_rows(token_values, token_segment, load_column(index, segment, first, BLOCK_M, 0))
-        )
+        choice = load_column(index, segment, first, BLOCK_M, 0)
+        store_tile(out, segment, first, pick_rows(token_values, token_segment, choice))

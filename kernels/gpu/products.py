@@ -30,15 +30,26 @@ def narrow(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _round_to_tf32(x: tl.tensor) -> tl.tensor:
+    """Tensor cores drop the low 13 bits of float32, which is four times less exact than rounding as cuBLAS does."""
+    if _INTERPRETED:
+        return tl.where(x == x, ((x.to(tl.int32, bitcast=True) + 0x1000) & -0x2000).to(tl.float32, bitcast=True), x)
+    else:
+        return tl.inline_asm_elementwise("cvt.rna.tf32.f32 $0, $1;", "=r,r", [x], tl.float32, is_pure=True, pack=1)
+
+
+@triton.jit
 def product(a: tl.tensor, b: tl.tensor, acc: tl.tensor, PRECISION: tl.constexpr) -> tl.tensor:
     """`acc + a @ b` in float32, for operands of one dtype. `acc` may be None."""
+    if a.dtype == tl.float32 and PRECISION == "tf32":
+        a, b = _round_to_tf32(a), _round_to_tf32(b)
     if _INTERPRETED:  # its products in bfloat16 are wrong
         a, b = a.to(tl.float32), b.to(tl.float32)
     return tl.dot(a, b, acc, input_precision=PRECISION)
 
 
 @triton.jit
-def _halves(tile: tl.tuple) -> tl.tuple:
+def to_halves(tile: tl.tuple) -> tl.tuple:
     """A float32 tile as `(high + low) * factor`: two tiles in float16, and a power of two for each row.
 
     The factor lifts the row's peak to 2^14, so that the low half stays clear of float16's underflow.
@@ -57,6 +68,16 @@ def _halves(tile: tl.tuple) -> tl.tuple:
 
 
 @triton.jit
+def _streamed_halves(tile: tl.tuple) -> tl.tuple:
+    """The halves of a right operand, with its factors across the columns of the scores."""
+    if len(tile) == 3:  # `presplit` has cut it already; a tile has at most two blocks
+        return tile
+    else:
+        high, low, factor = to_halves(tile)
+        return high, low, factor[None, :]
+
+
+@triton.jit
 def _add_inner_products(acc: tl.tensor, rows: tl.tuple, columns: tl.tuple, PRECISION: tl.constexpr) -> tl.tensor:
     acc = product(rows[0], tl.trans(columns[0]), acc, PRECISION)
     if len(rows) == 2:
@@ -70,13 +91,13 @@ def inner_products(
 ) -> tl.tensor:
     """`rows @ columns^T`. With SWAPPED it is rounded as `columns @ rows^T` would be."""
     if PRECISION == "tf32x3":
-        a_high, a_low, a_factor = _halves(rows)
-        b_high, b_low, b_factor = _halves(columns)
+        a_high, a_low, a_factor = to_halves(rows)
+        b_high, b_low, b_factor = _streamed_halves(columns)
         if SWAPPED:
             acc = _add_inner_products(_add_inner_products(None, a_high, b_low, "tf32"), a_low, b_high, "tf32")
         else:
             acc = _add_inner_products(_add_inner_products(None, a_low, b_high, "tf32"), a_high, b_low, "tf32")
-        return _add_inner_products(acc, a_high, b_high, "tf32") * a_factor[:, None] * b_factor[None, :]
+        return _add_inner_products(acc, a_high, b_high, "tf32") * a_factor[:, None] * b_factor
     else:
         return _add_inner_products(None, rows, columns, PRECISION)
 
@@ -86,9 +107,9 @@ def add_product(acc: tl.tuple, weights: tl.tensor, tile: tl.tuple, PRECISION: tl
     """`acc + weights @ tile`."""
     result = ()
     if PRECISION == "tf32x3":
-        b_high, b_low, b_factor = _halves(tile)
-        a_high, a_low, factor = _halves((weights * b_factor[None, :],))
-        for block in tl.static_range(len(tile)):
+        b_high, b_low, b_factor = _streamed_halves(tile)
+        a_high, a_low, factor = to_halves((weights * b_factor,))
+        for block in tl.static_range(len(acc)):
             part = product(a_high[0], b_low[block], product(a_low[0], b_high[block], None, "tf32"), "tf32")
             # Tensor cores truncate as they add, so the long sum stays outside them.
             result = result + (acc[block] + product(a_high[0], b_high[block], part, "tf32") * factor[:, None],)

@@ -4,11 +4,12 @@ from typing import Any, NamedTuple
 
 import triton
 import triton.language as tl
+from torch import Tensor
 
 from pointattn import scores as host
 from pointattn.kernels.gpu.clouds import Clouds, Segment, at_head, clouds_of
 from pointattn.kernels.gpu.products import inner_products
-from pointattn.kernels.gpu.views import load_along, view
+from pointattn.kernels.gpu.views import Column, load_along, view
 
 LOG2E = tl.constexpr(host.LOG2E)
 MASKED = tl.constexpr(float("-inf"))
@@ -37,9 +38,13 @@ class Terms(NamedTuple):
 def sides(scores: host.Scores) -> tuple[Side, Side]:
     q, k = scores.q, scores.k
     return (
-        Side(clouds_of(q, scores.query_bounds), view(q), view(scores.query_gain), None, view(scores.u)),
-        Side(clouds_of(k, scores.key_bounds), view(k), view(scores.key_gain), view(scores.key_bias), view(scores.t)),
+        Side(clouds_of(q, scores.query_bounds), view(q), view(scores.query_gain), None, _units(scores.u)),
+        Side(clouds_of(k, scores.key_bounds), view(k), view(scores.key_gain), view(scores.key_bias), _units(scores.t)),
     )
+
+
+def _units(position: Tensor | None) -> Any:
+    return None if position is None else view(position.contiguous())
 
 
 def position_weights(scores: host.Scores) -> tuple[Any, int]:
@@ -58,8 +63,15 @@ def load_terms(
     if side.bias is not None:
         bias = (load_along(side.bias, segment, first, ROWS, COLUMNS) * LOG2E,)
     for unit in tl.static_range(HIDDEN):
-        position = position + (load_along(side.position, at_head(segment, unit), first, ROWS, COLUMNS),)
+        column = hidden_unit(side.position, unit)
+        position = position + (load_along(column, at_head(segment, 0), first, ROWS, COLUMNS),)
     return Terms(gain, bias, position)
+
+
+@triton.jit
+def hidden_unit(position: Column, unit: tl.constexpr) -> Column:
+    """One unit's column, to be read at head 0. The units are adjacent, so they share one address in registers."""
+    return Column(position.pointer + unit, position.batch_stride, position.row_stride, position.head_stride)
 
 
 @triton.jit
@@ -71,25 +83,19 @@ def load_weights(pointer: tl.tensor, HIDDEN: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def score_tile(
-    products: tl.tensor, queries: Terms, keys: Terms, weights: tl.tuple, scale: tl.tensor, PRECISION: tl.constexpr
-) -> tl.tensor:
-    """From the products q.k, either way round.
+def score_tile(products: tl.tensor, queries: Terms, keys: Terms, weights: tl.tuple, scale: tl.tensor) -> tl.tensor:
+    """The scores, from the products q.k either way round.
 
-    Every kernel must round a huge score alike, or its weight comes out far from what the forward pass had. Left to the
-    compiler, the multiplication fuses with the subtraction that follows. Only 16 bits and TF32 can afford that.
+    Every kernel must round a huge score alike, or its weight comes out far from what the forward pass had. So even
+    without a bias this is a multiply-add, which the compiler cannot fuse with the subtraction that follows.
     """
     gain = tl.full((1, 1), LOG2E, tl.float32) * scale
     if len(queries.gain) > 0:
         gain = gain * queries.gain[0]
     if len(keys.gain) > 0:
         gain = gain * keys.gain[0]
-    if len(keys.bias) > 0:
-        scores = tl.fma(products, tl.broadcast_to(gain, products.shape), tl.broadcast_to(keys.bias[0], products.shape))
-    elif PRECISION == "tf32x3" and len(weights) == 0:
-        scores = tl.fma(products, tl.broadcast_to(gain, products.shape), 0.0)
-    else:
-        scores = products * gain
+    bias = tl.broadcast_to(keys.bias[0], products.shape) if len(keys.bias) > 0 else 0.0
+    scores = tl.fma(products, tl.broadcast_to(gain, products.shape), bias)
     for unit in tl.static_range(len(weights)):
         scores += weights[unit] * tl.clamp(queries.position[unit] * _SHRINK - keys.position[unit] * _SHRINK, 0.0, 1.0)
     return scores
@@ -106,13 +112,13 @@ def assignment_scores(
 ) -> tl.tensor:
     """The scores of points and supertokens, or SWAPPED the other way round. Only the tokens have a term, their bias."""
     products = inner_products(rows, columns, PRECISION, SWAPPED)
-    return score_tile(products, Terms((), (), ()), tokens, (), scale, PRECISION)
+    return score_tile(products, Terms((), (), ()), tokens, (), scale)
 
 
 @triton.jit
-def inner_weights(scores: tl.tensor) -> tl.tensor:
-    """The weights of an earlier softmax, from their logarithms. Huge scores can round those to far above 0."""
-    return tl.exp2(tl.minimum(scores, 0.0, propagate_nan=tl.PropagateNan.ALL))
+def at_most_zero(log_weights: tl.tensor) -> tl.tensor:
+    """No weight exceeds 1, but the rounding of huge scores can put its logarithm far above 0. NaN stays NaN."""
+    return tl.minimum(log_weights, 0.0, propagate_nan=tl.PropagateNan.ALL)
 
 
 @triton.jit
@@ -122,11 +128,23 @@ def is_active(u: tl.tensor, t: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def mask_columns(scores: tl.tensor, count: tl.tensor) -> tl.tensor:
+    return tl.where(tl.arange(0, scores.shape[1])[None, :] < count, scores, MASKED)
+
+
+@triton.jit
 def mask_last_tile(scores: tl.tensor, remaining: tl.tensor) -> tl.tensor:
     """Masks the columns past the cloud's end. A branch spares the whole tiles that work."""
     if remaining < scores.shape[1]:
-        scores = tl.where(tl.arange(0, scores.shape[1])[None, :] < remaining, scores, MASKED)
+        scores = mask_columns(scores, remaining)
     return scores
+
+
+@triton.jit
+def mask_by_bias(tokens: Terms, count: tl.tensor, COLUMNS: tl.constexpr) -> Terms:
+    """Gives the columns past `count` a bias that masks them, which costs a loop nothing."""
+    bias = tokens.bias[0] if len(tokens.bias) > 0 else tl.full((1, COLUMNS), 0, tl.float32)
+    return Terms((), (mask_columns(bias, count),), ())
 
 
 @triton.jit
@@ -136,12 +154,11 @@ def safe_shift(row_max: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def softmax_step(scores: tl.tensor, row_max: tl.tensor, row_sum: tl.tensor) -> tl.tuple:
-    """Takes in more columns. Returns their weights, the decay of the earlier ones, and the new maximum and sum."""
+def softmax_step(scores: tl.tensor, row_max: tl.tensor) -> tl.tuple:
+    """Takes in more columns. Returns their weights, the factor by which the earlier ones decay, and the new maximum."""
     new_max = tl.maximum(row_max, tl.max(scores, 1))
     shift = safe_shift(new_max)
-    weights, decay = tl.exp2(scores - shift[:, None]), tl.exp2(row_max - shift)
-    return weights, decay, new_max, row_sum * decay + tl.sum(weights, 1)
+    return tl.exp2(scores - shift[:, None]), tl.exp2(row_max - shift), new_max
 
 
 @triton.jit

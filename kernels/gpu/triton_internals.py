@@ -3,6 +3,7 @@
 `tests/kernels/test_triton_internals.py` checks what each one assumes.
 """
 
+import functools
 import subprocess
 import tempfile
 from collections.abc import Iterator
@@ -79,10 +80,21 @@ def gpu_ir(compiled: Any) -> str:
     return compiled.asm["ttgir"]
 
 
+def ptx(compiled: Any) -> str:
+    """A kernel's code as Triton hands it to NVIDIA's assembler."""
+    return compiled.asm["ptx"]
+
+
+def tensor_memory_columns(compiled: Any) -> int:
+    """What a kernel takes of the memory that holds sm_100's products."""
+    return getattr(compiled.metadata, "tmem_size", None) or 0
+
+
+@functools.lru_cache(maxsize=8)
 def disassemble(compiled: Any) -> str:
     """A kernel's registers, stack and machine instructions, as the cuobjdump in Triton's wheel prints them."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as binary:
         binary.write(compiled.asm["cubin"])
         binary.flush()
         command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", binary.name]
-        return subprocess.check_output(command, text=True)
+        return subprocess.check_output(command, text=True, stderr=subprocess.DEVNULL)

@@ -18,6 +18,22 @@ def test_float32_is_not_run_as_tf32(backend):
         torch.testing.assert_close(out, v, atol=1e-6, rtol=0)
 
 
+@pytest.fixture
+def tf32():
+    torch.backends.cuda.matmul.fp32_precision = "tf32"
+    yield
+    torch.backends.cuda.matmul.fp32_precision = "ieee"
+
+
+@pytest.mark.usefixtures("tf32")
+@pytest.mark.parametrize("backend", ["triton"], indirect=True)
+@pytest.mark.parametrize("name", ["point", "channel", "soft pooling", "hard pooling"])
+def test_tf32_rounds_to_the_nearest(backend, name):
+    zeros = torch.zeros(1, 32, 1, 16, device=DEVICE)
+    # Three quarters of the way from 1 to the next number in TF32.
+    assert MIXES[name](zeros, zeros, zeros + 1 + 3 * 2**-12).unique().tolist() == [1 + 2**-10]
+
+
 @every_operator
 @pytest.mark.parametrize(("values", "upstream"), [(1e-15, 1), (1e15, 1), (1, 1e-15), (1, 1e15), ((1, 1e6), 1)])
 def test_float32_range(backend, operator, values, upstream):
@@ -89,6 +105,47 @@ def test_the_printed_reconstruction_keeps_what_tells_points_apart(backend):
         exact = problem.function(**single.to(torch.float64).inputs)["spread"]
     # The tokens' mean is exactly 0, so the whole result is the part that varies.
     assert largest(problem.function(**single.inputs)["spread"] - exact) < 1e-5 * largest(exact)
+
+
+@every_operator
+@pytest.mark.parametrize(
+    ("kind", "dtype", "queries"),
+    [("relu", torch.float32, 24), ("from 0 to 1", torch.float16, 70), ("projected", torch.bfloat16, 24)],
+    ids=str,
+)
+def test_features_with_a_mean(backend, operator, kind, dtype, queries):
+    problem = OPERATORS[operator](Sizes(points=100, queries=queries, clouds=1, heads=1, dim=32))
+    assert_parity(parity.with_mean(problem, kind), dtype)
+
+
+@pytest.mark.parametrize("name", ["weighted, sum", "weighted, softmax", "soft pooling"])
+@pytest.mark.parametrize("kind", parity.MEANS)
+def test_spreading_tokens_that_were_just_gathered(backend, name, kind):
+    # Such tokens are averages over many points, so they hardly differ.
+    inputs = Sizes(points=128, queries=32, clouds=1, heads=1, dim=32).attention_inputs(position=False)
+    problem = parity.Problem(lambda q, k, v: {"out": MIXES[name](q, k, v)}, inputs)
+    assert_parity(parity.with_mean(problem, kind), torch.bfloat16)
+
+
+@pytest.mark.parametrize("name", ["point", "weighted, sum", "weighted, softmax", "soft pooling"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_raw_intensities_as_features_stay_finite(backend, name, dtype):
+    raw = 65_535 * torch.rand(1, 64, 1, 4)
+    inputs = {feature: torch.nn.Linear(4, 32)(raw).detach() for feature in "qkv"}
+    results = parity.Problem(lambda q, k, v: {"out": MIXES[name](q[:, :32], k, v)}, inputs).to(dtype).run()
+    assert [key for key, result in results.items() if not result.isfinite().all()] == []
+
+
+@pytest.mark.parametrize("position", [False, True])
+def test_huge_16_bit_scores_get_the_same_weights_in_every_pass(backend, position):
+    # Every product is exact, and each query's largest score stands alone. So its key's value takes all its gradient.
+    problem = parity.point(Sizes(points=16, queries=70, clouds=1, heads=1), position)
+    k = 2.0**16 * torch.eye(16)[None, :, None]
+    q = k[:, torch.arange(70) % 16] * (1 + torch.rand(1, 70, 1, 1))
+    problem = problem.with_inputs(q=q, k=k).to(torch.bfloat16)
+    with use_backend("reference"):
+        exact = problem.to(torch.float64).run()
+    torch.testing.assert_close(problem.run()["dv"], exact["dv"].bfloat16())
 
 
 def test_positions_far_from_the_origin(backend):

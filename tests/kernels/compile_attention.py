@@ -9,7 +9,8 @@ import torch
 import triton
 
 from pointattn import use_backend
-from pointattn.kernels.gpu import offline, relaunch
+from pointattn.kernels.gpu import loop_cost, offline, relaunch, triton_internals
+from pointattn.kernels.gpu.tiles import Tiles
 from pointattn.profiling import tune
 from tests.parity import OPERATORS, Sizes
 from tests.support import DTYPES
@@ -19,30 +20,72 @@ def on_cpu(problem, dtype):
     return problem.with_inputs(**{name: x.cpu() for name, x in problem.to(dtype).inputs.items()})
 
 
-def run(capability, operators, sizes, dtype):
+def needs(kernel, capability):
+    code = triton_internals.ptx(kernel)
+    facts = {"name": kernel.name, "flaw": tune.flaw(kernel, capability)}
+    if kernel.name == "_backward":
+        facts["barriers"] = loop_cost.main_loop(kernel).barriers
+    facts["tensor memory"] = triton_internals.tensor_memory_columns(kernel)
+    return facts | {word: word in code for word in ("atom.", "mma", "wgmma", "cp.async.cg", "cvt.rna.tf32")}
+
+
+def table(capability, is_whole):
+    """The needs of the heaviest kernels of the table's entries.
+
+    By default those are each row's widest, where shared memory is tight. On sm_90 they are also all entries for 16
+    bits, whose products run on while the loop continues.
+    """
+    rows = tune.table_rows(capability)
+    if is_whole:
+        builds = {row: tune.heaviest_builds(row, None, capability) for row in rows}
+    else:
+        widest = {row[:2]: row for row in rows if row.entry(capability).block_m}.values()
+        rows = [row for row in rows if row in widest or (capability, row.dtype) == (90, torch.bfloat16)]
+        builds = {row: tune.compile_row(row, None, capability, heaviest=True) for row in rows}
+    return {str(row): [needs(x, capability) for x in builds[row]] for row in rows if row.entry(capability).block_m}
+
+
+def operators(capability, is_whole):
+    """Every kernel, or just the engine's, on a pack whose width fills no tile."""
+    calls = [("point with biases", 5)]
+    if is_whole:
+        calls = [("weighted, softmax", 5), ("channel, unit norm", 5), ("hard pooling", 5), ("hard pooling", 200)]
     with offline.compiling_for(capability) as compiled, use_backend("triton"):
-        for operator in operators:
-            on_cpu(OPERATORS[operator](sizes), dtype).run()
-    return {kernel.hash: kernel for kernel in compiled}
+        for operator, queries in calls:
+            on_cpu(OPERATORS[operator](Sizes([3000], queries, dim=40)), torch.bfloat16).run()
+    return [needs(kernel, capability) for kernel in {kernel.hash: kernel for kernel in compiled}.values()]
 
 
-def table(capability, *widths):
-    """The needs of each row's heaviest variant."""
-    rows = [tune.Row(*row) for row in itertools.product(tune.KERNELS, (torch.float16, torch.float32), widths)]
-    return {str(row): list(map(needs, tune.compile_row(row, None, capability, True))) for row in rows}
+def loops():
+    """Some main loops on sm_90, and what the tuner makes of tiles with and without a flaw."""
+    bias, presplit, plain, one_tile, tf32 = (
+        tune.Row("backward_queries", torch.bfloat16, 64),
+        tune.Row("backward_queries_presplit", torch.float32, 64),
+        tune.Row("backward_queries_plain", torch.bfloat16, 64),
+        tune.Row("pool_backward_one_tile", torch.bfloat16, 64),
+        tune.Row("gram", torch.float32, 32),
+    )
 
+    def counts(row):
+        loop = loop_cost.main_loop(tune.compile_row(row, None, 90)[0])
+        return {"barriers": loop.barriers, "shuffles": loop.count("SHFL"), "spills": loop.spills}
 
-def needs(kernel):
-    facts = {"name": kernel.name, "shared": kernel.metadata.shared, "races": offline.refills_too_early(kernel)}
-    return facts | {word: word in kernel.asm["ptx"] for word in ("atom.", "mma", "wgmma", "cp.async.cg")}
-
-
-def operators(capability):
-    """Every kernel, on a pack whose width fills no tile."""
-    kernels = run(capability, ["weighted, softmax", "channel, unit norm"], Sizes([3000], 5, dim=40), torch.bfloat16)
-    for tokens in (5, 200):
-        kernels |= run(capability, ["hard pooling"], Sizes([3000], tokens, dim=40), torch.bfloat16)
-    return list(map(needs, kernels.values()))
+    with mock.patch.object(tune, "candidates", return_value=[Tiles(64, 32, 4, 3), one_tile.entry(90)]):
+        kept = tune.shortlist(one_tile, 90, is_timed=True)
+    with mock.patch.object(tune, "candidates", return_value=[plain.entry(90)._replace(registers=None)]):
+        chosen = tune.shortlist(plain, 90, is_timed=False)
+    # So few registers leave ptxas no room for the operands of several products at once.
+    starved = tune.compile_row(tune.Row("backward_keys_plain", torch.bfloat16, 32), Tiles(128, 64, 8, 3, 96), 90)
+    return {
+        "bias": counts(bias),
+        "presplit": counts(presplit),
+        "capped": counts(plain),
+        "racing": tune.flaw(tune.compile_row(one_tile, Tiles(64, 32, 4, 3), 90)[0], 90),
+        "kept": kept,
+        "chosen": chosen,
+        "starved": tune.flaw(starved[0], 90),
+        "tf32": needs(tune.compile_row(tf32, None, 90, tf32=True)[0], 90),
+    }
 
 
 def variants(problems):

@@ -77,6 +77,7 @@ def compiled():
     return {
         "is untouched": not x.any(),
         "ir": internals.gpu_ir(kernel),
+        "ptx": internals.ptx(kernel),
         "machine code": internals.disassemble(kernel),
         "footprint": offline.footprint(kernel),
     }

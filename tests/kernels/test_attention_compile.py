@@ -1,7 +1,6 @@
 """The interpreter accepts code that the compiler rejects, so the kernels are also built for real GPUs.
 
-By default that covers the table's widest rows, where shared memory is tight, on one card of each tier.
-POINTATTN_COMPILE_ALL=1 builds every row for every card.
+POINTATTN_COMPILE_ALL=1 builds every kernel, and every entry of the table in every precision, for every card.
 """
 
 import json
@@ -13,39 +12,70 @@ from tests.support import run_python
 
 pytest.importorskip("triton")
 
-SHARED_BYTES = {80: 166_912, 86: 101_376, 90: 232_448, 120: 101_376}
-ROWS = [(86, 256), (90, 256)]
-if os.environ.get("POINTATTN_COMPILE_ALL"):
-    ROWS = [(capability, width) for capability in SHARED_BYTES for width in (32, 64, 128, 256)]
+CARDS = [80, 86, 89, 90, 100, 120]
+IS_WHOLE = int(bool(os.environ.get("POINTATTN_COMPILE_ALL")))
 
 
 def compiled(*arguments):
     return json.loads(run_python("-m", "tests.kernels.compile_attention", *map(str, arguments)))
 
 
-@pytest.mark.parametrize(("capability", "width"), ROWS)
-def test_the_tile_table_fits_shared_memory_and_never_refills_it_early(capability, width):
-    for row, kernels in compiled("table", capability, width).items():
-        assert kernels or "one_tile" in row, row
-        for kernel in kernels:
-            assert kernel["shared"] <= SHARED_BYTES[capability], row
-            assert not kernel["races"], row
+@pytest.fixture(scope="module")
+def loops():
+    return compiled("loops")
 
 
-@pytest.mark.parametrize("capability", SHARED_BYTES)
-def test_every_kernel_builds_with_tensor_cores_and_wide_loads_and_without_atomics(capability):
-    kernels = compiled("operators", capability)
+@pytest.mark.parametrize("capability", CARDS if IS_WHOLE else [86, 90])
+def test_the_tile_table_fits_the_card_and_neither_races_nor_serialises(capability):
+    for row, kernels in compiled("table", capability, IS_WHOLE).items():
+        assert {kernel["flaw"] for kernel in kernels} == {None}, row
+
+
+@pytest.mark.parametrize("capability", CARDS)
+def test_kernels_build_with_tensor_cores_and_wide_loads_and_without_atomics(capability):
+    is_whole = IS_WHOLE or capability in (86, 90)  # one card of each tier
+    kernels = compiled("operators", capability, int(is_whole))
     streaming = {"_forward", "_backward", "_assign", "_pool", "_spread", "_backward_one_tile", "_gram"}
-    assert {kernel["name"] for kernel in kernels} == streaming | {"_merge", "_gather", "_write_value_map", "_mix"}
+    names = streaming | {"_gather", "_write_value_map", "_mix"} if is_whole else {"_forward", "_backward"}
+    assert {kernel["name"] for kernel in kernels} == names | {"_merge"}
     for kernel in kernels:
-        assert kernel["shared"] <= SHARED_BYTES[capability], kernel
+        assert kernel["flaw"] is None, kernel
         assert not kernel["atom."], kernel
-        assert not kernel["races"], kernel
         if kernel["name"] in streaming:
             assert kernel["mma"], kernel
             assert kernel["cp.async.cg"], kernel
         if kernel["name"] in ("_forward", "_backward"):
             assert kernel["wgmma"] == (capability == 90), kernel
+            assert bool(kernel["tensor memory"]) == (capability == 100), kernel
+        if kernel["name"] == "_backward" and capability != 100:
+            assert kernel["barriers"] <= 6, kernel  # dozens, if the position bias's sums leave their threads
+
+
+def test_the_position_bias_sums_stay_within_their_threads(loops):
+    assert loops["bias"]["shuffles"] == loops["bias"]["spills"] == 0
+    assert loops["bias"]["barriers"] <= 2
+
+
+def test_a_loop_over_presplit_halves_needs_no_more_barriers_than_one_in_16_bits(loops):
+    assert loops["presplit"]["barriers"] <= 2
+
+
+def test_tf32_operands_are_rounded(loops):
+    assert loops["tf32"]["cvt.rna.tf32"]
+
+
+def test_the_tuner_rejects_tiles_that_race(loops):
+    assert "overwrites shared memory" in loops["racing"]
+    assert {tuple(tiles[:4]) for tiles in loops["kept"]} == {(64, 64, 4, 3)}
+
+
+def test_serialised_products_are_seen(loops):
+    assert loops["starved"] == "ptxas serialises its products"
+
+
+def test_the_tuner_caps_registers_where_that_adds_warps_and_spills_nothing(loops):
+    assert loops["chosen"] == [[128, 64, 8, 3, 128]]
+    assert loops["capped"]["spills"] == 0
 
 
 def test_a_new_number_of_points_compiles_nothing():

@@ -4,6 +4,7 @@ Run as a script, this compiles for the compute capabilities that it is given, an
 """
 
 import json
+import os
 import sys
 
 import pytest
@@ -91,7 +92,9 @@ def compile_for(capability):
     return counts, [(kernel.name, *offline.footprint(kernel)) for kernel in unique]
 
 
-@pytest.mark.parametrize("capability", [86, 90])
+@pytest.mark.parametrize(
+    "capability", [75, 80, 86, 89, 90, 100, 120] if os.environ.get("POINTATTN_COMPILE_ALL") else [75, 90]
+)
 def test_kernels_compile_once_and_fit(capability):
     counts, footprints = json.loads(run_python("-m", "tests.kernels.test_geometry_kernels", str(capability)))
     assert counts[0] == counts[1]

@@ -1,4 +1,6 @@
-"""Paths that small random problems leave idle: several splits with several heads, and padding that would overflow."""
+"""Paths that small random problems leave idle: splits with several heads, presplit halves, and overflowing padding."""
+
+from unittest import mock
 
 import pytest
 import torch
@@ -8,7 +10,8 @@ from tests import parity
 from tests.parity import OPERATORS, Sizes, assert_parity
 from tests.support import DEVICE
 
-pytest.importorskip("triton")
+tl = pytest.importorskip("triton.language")
+plan = pytest.importorskip("pointattn.kernels.gpu.plan")
 
 kernels_only = pytest.mark.parametrize("backend", ["triton"], indirect=True)
 
@@ -42,6 +45,30 @@ def test_merged_weights_stay_normalised_under_a_finite_mask(backend):
     q, v = torch.zeros(1, 1, 1, 16, device=DEVICE), torch.zeros(1, 140, 1, 16, device=DEVICE, requires_grad=True)
     F.point_attention(q, v.detach(), v, key_bias=torch.full((1, 140), -1e9, device=DEVICE)).sum().backward()
     torch.testing.assert_close(v.grad, torch.full_like(v, 1 / 140))
+
+
+@kernels_only
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_position_bias_sums_as_a_gpu_chains_them(backend, dtype, monkeypatch):
+    monkeypatch.setattr("pointattn.kernels.gpu.row_sums._CHAINS", tl.constexpr(True))
+    assert_parity(parity.point(Sizes(points=70, queries=70, clouds=1, heads=1), position=True), dtype)
+
+
+@kernels_only
+@pytest.mark.parametrize(
+    ("operator", "sizes"),
+    [
+        ("point", Sizes(points=70, queries=33, dim=40, value_dim=18)),
+        ("weighted, softmax", Sizes(points=[70, 0, 3], queries=[5, 2, 9])),
+        ("soft pooling", Sizes(points=20, queries=70, clouds=1)),
+    ],
+    ids=["dense", "packed", "pooling"],
+)
+def test_presplit_float32(backend, operator, sizes, monkeypatch):
+    monkeypatch.setattr(plan, "_PRESPLIT_MIN_ROWS", 0)
+    with mock.patch.object(plan, "presplit", wraps=plan.presplit) as presplit:
+        assert_parity(OPERATORS[operator](sizes))
+    assert presplit.call_count >= 2
 
 
 @pytest.mark.parametrize("hard", [False, True])

@@ -39,6 +39,7 @@ def test_a_kernel_compiles_for_an_absent_gpu_without_running(seen):
     compiled = seen["compiled"]
     assert compiled["is untouched"]
     assert "cuda:86" in compiled["ir"]
+    assert ".target sm_86" in compiled["ptx"]
     assert "sm_86" in compiled["machine code"]
     shared_bytes, registers, spilled_bytes = compiled["footprint"]
     assert shared_bytes == spilled_bytes == 0
