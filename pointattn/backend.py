@@ -5,6 +5,7 @@ import threading
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any, cast
 
 import torch
 from torch import Tensor
@@ -16,6 +17,7 @@ from pointattn.torch_internals import wrap_recomputation
 BACKENDS = ("auto", "triton", "numba", "torch", "reference")
 MAX_KERNEL_WIDTH = 256  # of a head on a GPU
 _KERNELS_BY_DEVICE = {"cuda": "triton", "cpu": "numba"}
+_GEOMETRY_FAMILIES = ("sampling", "search", "grouping")
 
 # A ContextVar would break torch.compile(fullgraph=True).
 _choice = threading.local()
@@ -50,13 +52,13 @@ def use_backend(backend: str) -> Iterator[None]:
 
 
 @functools.cache
-def triton_obstacle(device: torch.device) -> str | None:
-    """Why the Triton kernels cannot run on a device, or None if they can."""
+def triton_obstacle(device: torch.device, geometry: bool = False) -> str | None:
+    """Why the Triton kernels, or just those for `geometry`, cannot run on a device. None if they can."""
     try:
         from pointattn.kernels.gpu import device as kernel_device
     except ImportError as error:
         return f"Triton cannot be imported ({error})"
-    return kernel_device.obstacle(device)
+    return kernel_device.obstacle(device, geometry)
 
 
 @functools.cache
@@ -71,8 +73,13 @@ def numba_obstacle(device: torch.device) -> str | None:
     return target.obstacle()
 
 
-def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype, width: int = 0) -> tuple[str, str]:
-    """The backend that runs for such tensors, "triton", "numba" or "torch", and the reason."""
+def resolve_backend(
+    backend: str, device: torch.device, dtype: torch.dtype, width: int = 0, geometry: bool = False
+) -> tuple[str, str]:
+    """The backend that runs for such tensors, "triton", "numba" or "torch", and the reason.
+
+    `geometry` asks for sampling, search and grouping, which also run on GPUs that are too old for attention.
+    """
     if backend in ("torch", "reference"):
         return "torch", "it was asked for"
     kernels = _KERNELS_BY_DEVICE.get(device.type) if backend == "auto" else backend
@@ -87,6 +94,8 @@ def resolve_backend(backend: str, device: torch.device, dtype: torch.dtype, widt
         obstacle = f"the kernels take heads up to {MAX_KERNEL_WIDTH} wide, and these are {width} wide"
     else:
         obstacle = triton_obstacle(device)
+        if obstacle is not None and geometry:
+            obstacle = triton_obstacle(device, True)
     if obstacle is None:
         return kernels, "the kernels run on this device"
     if backend != "auto":
@@ -111,7 +120,20 @@ def implementation(backend: str, tensor: Tensor, width: int = 0) -> Backend:
 
     Call it inside a registered op: it may warn, which torch.compile cannot trace.
     """
-    return _LOADERS[resolve_backend(backend, tensor.device, tensor.dtype, width)[0]]()
+    request = backend, tensor.device, tensor.dtype, width
+    if tensor.is_cuda and backend in ("auto", "triton") and triton_obstacle(tensor.device) is not None:
+        return cast(Backend, _ByFamily(*request))
+    return _LOADERS[resolve_backend(*request)[0]]()
+
+
+class _ByFamily:
+    """A backend for a GPU that may run only some kernels. It chooses, and warns, when a family is asked for."""
+
+    def __init__(self, backend: str, device: torch.device, dtype: torch.dtype, width: int) -> None:
+        self._request = backend, device, dtype, width
+
+    def __getattr__(self, family: str) -> Any:
+        return getattr(_LOADERS[resolve_backend(*self._request, family in _GEOMETRY_FAMILIES)[0]](), family)
 
 
 @functools.cache

@@ -1,5 +1,6 @@
 import threading
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -71,6 +72,25 @@ def test_what_keeps_triton_from_starting_is_named(monkeypatch, capability, cause
         assert choice.resolve_backend("auto", GPU, torch.float32)[0] == "torch"
     with pytest.raises(RuntimeError, match=cause):
         choice.resolve_backend("triton", GPU, torch.float32)
+
+
+@pytest.mark.parametrize(("capability", "expected"), [(75, "kernels.gpu"), (70, "kernels.gpu"), (61, "fallback")])
+def test_geometry_runs_on_gpus_that_are_too_old_for_attention(monkeypatch, capability, expected):
+    device = pytest.importorskip("pointattn.kernels.gpu.device")
+    monkeypatch.setattr(device, "INTERPRETED", False)
+    monkeypatch.setattr(device, "card", lambda _: device.Card(capability, 1))
+    monkeypatch.setattr(device, "launch", lambda *_: None)
+    monkeypatch.setattr(torch, "empty", lambda *_, **__: None)
+    monkeypatch.setattr(choice, "triton_obstacle", device.obstacle)
+    tensor = SimpleNamespace(device=GPU, dtype=torch.float32, is_cuda=True)
+    choice._warn_once.cache_clear()
+    with warnings.catch_warnings(action="ignore" if expected == "fallback" else "error"):
+        for family in ("sampling", "search", "grouping"):
+            assert getattr(choice.implementation("auto", tensor), family).__name__ == f"pointattn.{expected}.{family}"
+    with pytest.warns(RuntimeWarning, match="sm_80 or newer"):
+        assert choice.implementation("auto", tensor).channel.__name__ == "pointattn.fallback.channel"
+    with pytest.raises(RuntimeError, match="sm_80 or newer"):
+        _ = choice.implementation("triton", tensor).attention
 
 
 @pytest.mark.parametrize(
