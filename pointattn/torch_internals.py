@@ -19,8 +19,6 @@ __all__ = ["tree_map"]
 without_autocast = torch._C._DisableAutocast
 # Takes any number of arguments, and ignores those that are not tensors.
 any_requires_grad = torch._C._any_requires_grad  # type: ignore[attr-defined]
-# The node of the graph that a backward pass is running, or None.
-running_node = torch._C._current_autograd_node
 
 
 def find_openmp_symbol(name: str) -> Any:
@@ -56,17 +54,17 @@ def has_storage(tensor: Tensor) -> bool:
     return torch._C._has_storage(tensor)
 
 
-def reentrant_checkpoint() -> Any:
-    """The node of a reentrant checkpoint whose function is now running for the first time, or None.
+def is_in_reentrant_checkpoint() -> bool:
+    """Whether the function of a reentrant checkpoint is now running for the first time.
 
     Any `autograd.Function` whose result will have a gradient counts, since other libraries have their own checkpoints.
     The one around compiled code does not.
     """
     if not _may_be_in_function():
-        return None
+        return False
     frames = (frame for frame in _frames_of("forward") if "torch._functorch" not in frame.f_globals.get("__name__", ""))
     nodes = (frame.f_locals.get("ctx") for frame in frames)
-    return next((node for node in nodes if isinstance(node, BackwardCFunction) and node.next_functions), None)
+    return any(isinstance(node, BackwardCFunction) and node.next_functions for node in nodes)
 
 
 def wrap_recomputation(wrapper: Callable[[], Callable[..., Any]]) -> None:
@@ -97,11 +95,6 @@ def _frames_of(*functions: str) -> Iterator[FrameType]:
         if frame.f_code.co_name in functions and not {"ctx", "gen"}.isdisjoint(frame.f_code.co_varnames):
             yield frame
         frame = frame.f_back
-
-
-def after_backward(callback: Callable[[], None]) -> None:
-    """Calls back when the backward pass that is now running ends."""
-    torch.autograd.Variable._execution_engine.queue_callback(callback)
 
 
 def has_hooks(layer: nn.Module) -> bool:

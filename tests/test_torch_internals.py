@@ -52,11 +52,11 @@ def test_tangents_are_seen():
         assert internals.has_tangent(None, forward_ad.make_dual(x, x))
 
 
-def test_a_reentrant_checkpoint_is_the_same_node_in_both_passes():
+def test_a_reentrant_checkpoint_is_seen_only_in_a_first_run_that_will_be_repeated():
     seen = []
 
     def function(x):
-        seen.append((internals.reentrant_checkpoint(), internals.running_node()))
+        seen.append(internals.is_in_reentrant_checkpoint())
         return x.sin()
 
     x = torch.ones(1, requires_grad=True)
@@ -64,7 +64,7 @@ def test_a_reentrant_checkpoint_is_the_same_node_in_both_passes():
         checkpoint(function, x, use_reentrant=True)
     y = checkpoint(function, x, use_reentrant=True)
     y.backward()
-    assert seen == [(None, None), (y.grad_fn, None), (None, y.grad_fn)]
+    assert seen == [False, True, False]
 
 
 @pytest.mark.parametrize("use_reentrant", [True, False])
@@ -80,14 +80,6 @@ def test_what_a_checkpoint_repeats_is_wrapped_once(use_reentrant):
     assert not calls
     y.backward()
     assert calls == [1]
-
-
-def test_a_callback_runs_after_the_backward_pass():
-    x, seen = torch.ones(1, requires_grad=True), []
-    y = x * 2
-    y.register_hook(lambda _: internals.after_backward(lambda: seen.append(x.grad.item())))
-    y.backward()
-    assert seen == [2]
 
 
 @pytest.mark.parametrize("kind", ["forward_hook", "forward_pre_hook", "full_backward_hook", "full_backward_pre_hook"])

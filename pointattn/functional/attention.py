@@ -126,8 +126,7 @@ def gather(scores: Scores, v: Tensor, exposed: Sequence[str] = ()) -> tuple[Tens
     """
     scores, backend = held(scores, exposed), current_backend()
     out, lse = run_attention(scores, v, backend)
-    weights = GuardedWeights(scores, lse, functools.partial(_lse_of, backend)) if exposed else Weights(scores, lse)
-    return out, AttentionMap(weights, backend)
+    return out, AttentionMap((GuardedWeights if exposed else Weights)(scores, lse), backend)
 
 
 def run_attention(scores: Scores, v: Tensor, backend: str) -> tuple[Tensor, Tensor | None]:
@@ -137,10 +136,6 @@ def run_attention(scores: Scores, v: Tensor, backend: str) -> tuple[Tensor, Tens
     else:
         out, _, lse, _ = attend(v, False, backend, *scores)
     return unbatched(out, scores.query_bounds), lse
-
-
-def _lse_of(backend: str, scores: Scores) -> Tensor | None:
-    return run_attention(scores, scores.k[..., :1], backend)[1]
 
 
 def _transposed(scores: Scores, lse: Tensor) -> Scores:

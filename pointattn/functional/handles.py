@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 
 from pointattn import torch_internals as internals
-from pointattn.functional import relay
-from pointattn.functional.relay import Remake
 from pointattn.ops.operator import Operator
 from pointattn.scores import Scores, sum_dtype
 
@@ -16,6 +14,10 @@ _CHANGED = (
     "an argument of the call that made this map or assignment (the tokens, k, keep, a bias or a position) has since "
     "been changed in place, or a view of the same tensor has, such as v from a joint projection. "
     "Write x = x + y for x += y"
+)
+_LOST_GRADIENT = (
+    "a map or an assignment crosses the edge of a checkpointed function, and would lose its gradient: the reentrant "
+    "form follows no tensor inside an object. Pass use_reentrant=False to checkpoint"
 )
 
 
@@ -29,55 +31,45 @@ class Weights:
     def __init__(self, scores: Scores, statistic: Tensor | None) -> None:
         self.scores, self.statistic = scores, statistic
 
-    def read(self, of_scores: bool = True) -> tuple[Scores, Any]:
+    def read(self, of_scores: bool = True, is_differentiated: bool = True) -> tuple[Scores, Any]:
         """The scores and the statistic. Without `of_scores` the caller needs only the statistic."""
         return self.scores, self.statistic
 
 
 class GuardedWeights(Weights):
-    """Weights that raise an error once their scores have changed, and keep their gradient across a checkpoint.
+    """Weights that raise an error once their scores have changed, or where a checkpoint would lose their gradient.
 
     Args:
         scores: from `held`.
-        remake: computes the statistic from the scores.
     """
 
-    def __init__(self, scores: Scores, statistic: Tensor | None, remake: Remake) -> None:
-        self.scores, self.statistic, self._remake = scores, statistic, remake
-        self._relay: relay.Relay | None = None
+    def __init__(self, scores: Scores, statistic: Tensor | None) -> None:
+        self.scores, self.statistic = scores, statistic
         # Compiled code can pass only tensors to the checks that it runs, so one tensor says all that they need.
         self._ticket: Any = None
-        if torch.compiler.is_compiling():
-            if not torch.is_grad_enabled():
-                self._ticket = _ISSUE_TICKET(scores.q)
-            return
-        self._ticket = torch.empty(0, device="cpu")
-        self._ticket.versions = [(term, _version_of(term)) for term in scores if isinstance(term, Tensor)]
-        self._relay = relay.going_out(scores, remake)
-        if self._relay is not None:
-            self.scores, self.statistic = self._relay.stand_ins(scores, statistic)
+        if not torch.compiler.is_compiling():
+            self._ticket = torch.empty(0, device="cpu")
+            self._ticket.versions = [(term, _version_of(term)) for term in scores if isinstance(term, Tensor)]
+            self._ticket.is_in_checkpoint = internals.is_in_reentrant_checkpoint()
+            self._ticket.has_graph = torch.is_grad_enabled()
+        elif not torch.is_grad_enabled():
+            self._ticket = _ISSUE_TICKET(scores.q)
 
-    def read(self, of_scores: bool = True) -> tuple[Scores, Any]:
-        if self._ticket is not None:
-            self._check(of_scores)
-        if self._relay is None:
-            return relay.coming_in(self.scores, self.statistic, self._remake)
-        if not torch.compiler.is_compiling() and (checkpoint := internals.reentrant_checkpoint()) is not None:
-            self._relay.expect_from(checkpoint)
+    def read(self, of_scores: bool = True, is_differentiated: bool = True) -> tuple[Scores, Any]:
+        ticket, terms = self._ticket, [term for term in self.scores if isinstance(term, Tensor)]
+        needs_gradient = is_differentiated and torch.is_grad_enabled()
+        has_gradient = is_differentiated and any(term.requires_grad for term in terms)
+        if not torch.compiler.is_compiling():
+            _check(ticket, of_scores, needs_gradient, has_gradient)
+        elif _needs_compiled_check(ticket, needs_gradient, has_gradient):
+            is_sound = _CHECK_TICKET(
+                terms[0].detach(), ticket, [x.detach() for x in terms], of_scores, needs_gradient, has_gradient
+            )
+            internals.assert_on_device(is_sound, "")  # the compiler would drop a check whose result is unused
         return self.scores, self.statistic
 
-    def _check(self, of_scores: bool) -> None:
-        needs_gradient = torch.is_grad_enabled()
-        if not torch.compiler.is_compiling():
-            _check(self._ticket, of_scores, needs_gradient)
-        elif needs_gradient or not _is_issued(self._ticket):
-            terms = [term.detach() for term in self.scores if isinstance(term, Tensor)]
-            has_graph = self._relay is None and any(term.requires_grad for term in self.scores.row_terms().values())
-            is_sound = _CHECK_TICKET(self._ticket, terms, of_scores, needs_gradient, has_graph)
-            internals.assert_on_device(is_sound, "")  # the compiler would drop a check whose result is unused
-
     def __reduce__(self) -> tuple[Any, ...]:
-        return GuardedWeights, (*self.read(), self._remake)  # copies of tensors count their changes afresh
+        return GuardedWeights, self.read()  # copies of tensors count their changes afresh
 
 
 def held(scores: Scores, exposed: Sequence[str]) -> Scores:
@@ -102,19 +94,26 @@ def in_full_precision(weights_of: Callable[[Scores], list[Tensor]], scores: Scor
 
 def issue_ticket(like: Tensor) -> Tensor:
     """For a handle that compiled code makes without gradients: whether a reentrant checkpoint is the cause."""
-    return torch.tensor(internals.reentrant_checkpoint() is not None, device="cpu")
+    return torch.tensor(internals.is_in_reentrant_checkpoint(), device="cpu")
 
 
-def check_ticket(ticket: Tensor, terms: list[Tensor], of_scores: bool, needs_gradient: bool, has_graph: bool) -> Tensor:
+def check_ticket(
+    like: Tensor, ticket: Tensor | None, terms: list[Tensor], of_scores: bool, needs_gradient: bool, has_gradient: bool
+) -> Tensor:
     """Raises an error, or returns True. `terms` are the scores' tensors as the compiled code sees them."""
-    _check(ticket, of_scores, needs_gradient)
-    if has_graph and internals.reentrant_checkpoint() is not None:  # compiled code cannot swap in stand-ins
-        raise RuntimeError(relay.LOST_GRADIENT)
+    _check(ticket, of_scores, needs_gradient, has_gradient)
     # Compiled code makes a new tensor for a change in place, and may write it back only when it ends.
     for (term, _), seen in zip(getattr(ticket, "versions", ()) if of_scores else (), terms, strict=False):
         if seen.data_ptr() != term.data_ptr() and not torch.allclose(seen, term, rtol=0, atol=0, equal_nan=True):
             raise RuntimeError(_CHANGED)
-    return terms[0].new_ones((), dtype=torch.bool)
+    return like.new_ones((), dtype=torch.bool)
+
+
+def _needs_compiled_check(ticket: Tensor | None, needs_gradient: bool, has_gradient: bool) -> bool:
+    """A handle that compiled code made holds copies, so only a change of the gradient mode can harm it."""
+    if ticket is None:
+        return has_gradient and not needs_gradient
+    return needs_gradient or not _is_issued(ticket)
 
 
 def _is_issued(ticket: Tensor) -> bool:
@@ -126,13 +125,23 @@ def _version_of(term: Tensor) -> int | None:
     return None if term.is_inference() else internals.count_changes(term)
 
 
-def _check(ticket: Tensor, of_scores: bool, needs_gradient: bool) -> None:
-    if needs_gradient and _is_issued(ticket) and ticket:
-        raise RuntimeError(relay.LOST_GRADIENT)
+def _check(ticket: Any, of_scores: bool, needs_gradient: bool, has_gradient: bool) -> None:
+    if ticket is None:
+        is_from_checkpoint, has_graph = False, True
+    elif _is_issued(ticket):
+        is_from_checkpoint, has_graph = bool(ticket), False
+    else:
+        is_from_checkpoint, has_graph = ticket.is_in_checkpoint, ticket.has_graph
+    if is_from_checkpoint:
+        is_lost = needs_gradient and not has_graph
+    else:
+        is_lost = has_gradient and has_graph and internals.is_in_reentrant_checkpoint()
+    if is_lost:
+        raise RuntimeError(_LOST_GRADIENT)
     for term, version in getattr(ticket, "versions", ()) if of_scores else ():
         if _version_of(term) != version:
             raise RuntimeError(_CHANGED)
 
 
 _ISSUE_TICKET = Operator(issue_ticket, lambda like: like.new_empty((), dtype=torch.bool, device="cpu"))
-_CHECK_TICKET = Operator(check_ticket, lambda ticket, terms, *_: terms[0].new_empty((), dtype=torch.bool))
+_CHECK_TICKET = Operator(check_ticket, lambda like, *_: like.new_empty((), dtype=torch.bool))

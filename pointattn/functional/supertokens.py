@@ -38,7 +38,7 @@ class Assignment:
         if self._index is not None:
             return unbatched(self._index.clone(), self._weights.scores.query_bounds)
         with torch.no_grad():
-            scores, _ = self._weights.read()
+            scores, _ = self._weights.read(is_differentiated=False)
             index: Any = _run_pool(scores, scores.q[..., :1], True, 0.0, self._backend)[3]
         return unbatched(index, scores.query_bounds)
 
@@ -133,8 +133,7 @@ def pool(
     """
     scores, backend = held(scores, exposed), current_backend()
     pooled, mass, lse, index = _run_pool(scores, v, hard, eps, backend)
-    weights = GuardedWeights(scores, mass, functools.partial(_mass_of, backend)) if exposed else Weights(scores, mass)
-    return pooled, Assignment(weights, index, lse, backend)
+    return pooled, Assignment((GuardedWeights if exposed else Weights)(scores, mass), index, lse, backend)
 
 
 def _run_pool(
@@ -150,11 +149,6 @@ def _run_pool(
     formula = functools.partial(reference.supertoken_pool, hard=hard, eps=eps)
     pooled = join(_by_assignment(formula, scores, index, (v, scores.query_bounds)), scores.key_bounds)
     return pooled, join(_by_assignment(reference.token_mass, scores, index), scores.key_bounds), None, index
-
-
-def _mass_of(backend: str, scores: Scores) -> Tensor:
-    """The soft mass, whose gradient the hard one shares."""
-    return _run_pool(scores, scores.q[..., :1], False, DEFAULT_EPS, backend)[1]
 
 
 def _by_assignment(

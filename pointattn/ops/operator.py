@@ -89,7 +89,7 @@ class Operator:
 
     def _changeable(self, results: Any) -> Any:
         """Outside plain eager code, nothing tells a backward pass that its output has changed. Callers get a copy."""
-        if not (self.saves_output and may_need_gradient(results[0])):
+        if not (self.saves_output and (may_need_gradient(results[0]) or torch.jit.is_tracing())):
             return results
         # Inductor would drop a clone and return the tensor that it saves. These it keeps, or fuses with what follows.
         return results[0].neg().neg(), *results[1:]

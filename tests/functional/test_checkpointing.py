@@ -1,4 +1,4 @@
-"""Checkpointing changes no gradient, wherever its edge lies between the making and the use of a handle."""
+"""Checkpointing changes no gradient. Its reentrant form raises an error if a handle crosses its edge."""
 
 import gc
 import weakref
@@ -90,62 +90,76 @@ def assert_same_gradients(wrap, program, gather, spread, dtype=torch.float64):
     torch.testing.assert_close(*gradients, **({"rtol": 1e-4, "atol": 1e-4} if dtype == torch.float32 else {}))
 
 
-@every_kind
-@pytest.mark.parametrize(
+every_crossing = pytest.mark.parametrize(
     "program", [as_an_argument, in_a_closure, returned, returned_and_used_thrice, the_second_of_two]
 )
-@pytest.mark.parametrize("wrap", [reentrant, non_reentrant])
+
+
+def refused():
+    return pytest.raises(RuntimeError, match="use_reentrant=False")
+
+
+@every_kind
+@every_crossing
 @pytest.mark.parametrize("name", ["torch", "reference"])
-def test_a_handle_keeps_its_gradient(gather, spread, program, wrap, name):
+def test_a_handle_keeps_its_gradient(gather, spread, program, name):
     with use_backend(name):
-        assert_same_gradients(wrap, program, gather, spread)
+        assert_same_gradients(non_reentrant, program, gather, spread)
 
 
 @every_kind
-def test_a_handle_keeps_its_gradient_on_the_kernels(gather, spread):
-    assert_same_gradients(reentrant, returned_and_used_thrice, gather, spread, torch.float32)
+@every_crossing
+@pytest.mark.parametrize("wrap", [reentrant, nested, lambda f, *xs: non_reentrant(lambda *ys: reentrant(f, *ys), *xs)])
+def test_a_handle_that_crosses_a_reentrant_edge_raises(gather, spread, program, wrap):
+    with refused():
+        assert_same_gradients(wrap, program, gather, spread, torch.float32)
 
 
 @every_kind
-def test_a_handle_comes_in_through_two_edges(gather, spread):
-    assert_same_gradients(nested, as_an_argument, gather, spread)
-
-
-@every_kind
-def test_a_handle_whose_call_has_no_other_use(gather, spread):
+@pytest.mark.parametrize("wrap", [reentrant, nested])
+def test_a_handle_that_stays_inside_a_reentrant_checkpoint(gather, spread, wrap):
     def program(wrap, gather, spread, z, k):
-        return wrap(spread, gather(z, k)[1], z)
+        return wrap(lambda z, k: returned(directly, gather, spread, z, k), z, k)
 
-    z, k = (torch.randn(*rows, 2, 4, device=DEVICE, requires_grad=True) for rows in ((2, 5), (30,)))
-    expected = torch.autograd.grad(program(directly, gather, spread, z, k).sum(), (z, k))
-    program(reentrant, gather, spread, z, k).sum().backward()
-    torch.testing.assert_close((z.grad, k.grad), expected)
+    assert_same_gradients(wrap, program, gather, spread, torch.float32)
 
 
-@pytest.mark.parametrize("cause", ["only the handle is used", "two edges", "compiled maker", "both compiled"])
-def test_a_gradient_that_cannot_be_handed_over_raises(cause):
+def test_what_needs_no_gradient_may_cross_a_reentrant_edge():
     gather, spread = KINDS["soft"]
     z, k = (torch.randn(*rows, 2, 4, device=DEVICE, requires_grad=True) for rows in ((2, 5), (30,)))
-    torch.compiler.reset()
-    if "compiled" in cause:
-        gather = torch.compile(gather, fullgraph=True, backend="aot_eager")
-        spread = torch.compile(spread, fullgraph=True, backend="aot_eager") if cause == "both compiled" else spread
-        with torch.no_grad():
-            frozen = gather(z, k)[1]
-        spread(frozen, z).sum().backward()
-    out, handle = (nested if cause == "two edges" else reentrant)(gather, z, k)
-    with pytest.raises(RuntimeError, match="use_reentrant=False"):
-        spread(handle, z if cause == "only the handle is used" else out).sum().backward()
+    handle, frozen = gather(z, k)[1], gather(z.detach(), k.detach())[1]
+    assert torch.equal(reentrant(gather, z, k)[1].index(), handle.index())
+    reentrant(lambda z: spread(frozen, z) * handle.index()[..., None], z).sum().backward()
+    with torch.no_grad():
+        assert torch.equal(returned(reentrant, gather, spread, z, k), returned(directly, gather, spread, z, k))
 
 
-def test_compiled_code_takes_a_handle_only_outside_a_reentrant_checkpoint():
-    gather, spread = KINDS["soft"]
+def test_a_function_of_the_users_may_differentiate_through_a_handle_of_its_own():
+    z, k = (torch.randn(*rows, 2, 4, device=DEVICE, requires_grad=True) for rows in ((2, 5), (30,)))
+
+    def gradient(k):
+        return torch.autograd.grad(returned(directly, *KINDS["soft"], z, k).square().sum(), k)[0]
+
+    class Inner(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, k):
+            with torch.enable_grad():
+                return gradient(k.detach().requires_grad_())
+
+    assert torch.equal(Inner.apply(k), gradient(k))
+
+
+@pytest.mark.parametrize("compiled", [{"gather"}, {"spread"}, {"gather", "spread"}], ids=lambda x: "+".join(sorted(x)))
+def test_compiled_code_at_the_edge(compiled):
     torch.compiler.reset()
-    spread = torch.compile(spread, fullgraph=True, backend="aot_eager")
+    gather, spread = (
+        torch.compile(function, fullgraph=True, backend="aot_eager") if name in compiled else function
+        for name, function in zip(("gather", "spread"), KINDS["soft"], strict=True)
+    )
     assert_same_gradients(non_reentrant, as_an_argument, gather, spread)
-    assert_same_gradients(reentrant, returned, gather, spread)
-    with pytest.raises(RuntimeError, match="use_reentrant=False"):
-        assert_same_gradients(reentrant, as_an_argument, gather, spread)
+    for program in (returned, as_an_argument):
+        with refused():
+            assert_same_gradients(reentrant, program, gather, spread)
 
 
 def test_a_checkpoint_does_not_keep_the_tensors_of_a_handle_inside_it():
@@ -191,7 +205,7 @@ def test_each_block_of_a_network_can_be_checkpointed(stage, wrapped):
     blocks = torch.nn.ModuleList(STAGES[stage]()).to(DEVICE, torch.float64)
     x, xyz = (torch.randn(2, 30, width, dtype=torch.float64, device=DEVICE) for width in (8, 3))
     gradients = []
-    for wraps in ([directly] * 3, [reentrant if block in wrapped else directly for block in range(3)]):
+    for wraps in ([directly] * 3, [non_reentrant if block in wrapped else directly for block in range(3)]):
         torch.manual_seed(0)
         blocks.zero_grad()
         leaf = x.clone().requires_grad_()
@@ -200,15 +214,12 @@ def test_each_block_of_a_network_can_be_checkpointed(stage, wrapped):
     torch.testing.assert_close(*gradients)
 
 
-def test_a_whole_selection_gets_its_gradient_or_raises():
-    select, aggregate = nn.TokenSparsification(8).to(DEVICE).eval(), nn.TokenAggregation(8, 1, False).to(DEVICE)
-    x = torch.randn(2, 30, 8, device=DEVICE, requires_grad=True)
-    (expected,) = torch.autograd.grad(aggregate(select(x, 6), x)[0].sum(), x)
-    reentrant(aggregate, select(x, 6), x)[0].sum().backward()
-    torch.testing.assert_close(x.grad, expected)
-    x = x.sin()
-    with pytest.raises(RuntimeError, match="use_reentrant=False"):
-        reentrant(aggregate, select(x, 6), x)[0].sum().backward()
+@pytest.mark.parametrize(("stage", "maker"), [(dtaformer_stage, 1), (lst_stage, 0)])
+def test_a_block_that_returns_a_handle_refuses_the_reentrant_form(stage, maker):
+    blocks = torch.nn.ModuleList(STAGES[stage]()).to(DEVICE)
+    x, xyz = (torch.randn(2, 30, width, device=DEVICE, requires_grad=True) for width in (8, 3))
+    with refused():
+        stage(blocks, [reentrant if block == maker else directly for block in range(3)], x, xyz)
 
 
 @pytest.mark.parametrize("wrap", [reentrant, non_reentrant, nested])

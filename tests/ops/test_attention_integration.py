@@ -193,3 +193,9 @@ def test_cuda_graphs(operator, points):
     problem.inputs["v"].detach().normal_()
     graph.replay()
     torch.testing.assert_close(captured, step(), atol=0, rtol=0)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_jit_trace_passes_its_own_check():
+    layer, x = nn.PointAttention(8, 2).to(DEVICE), torch.randn(1, 9, 8, device=DEVICE)
+    torch.testing.assert_close(torch.jit.trace(layer, x)(x), layer(x))

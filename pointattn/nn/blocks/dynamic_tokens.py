@@ -7,7 +7,6 @@ from torch import Tensor, nn
 
 from pointattn import functional as F
 from pointattn.checks import check_clouds, check_shape
-from pointattn.functional import relay
 from pointattn.nn.attention import WeightedCrossAttention
 from pointattn.nn.blocks.layers import LinearNormReLU, at_least_float32, check_positive, cloud_mean, take_points
 from pointattn.ops.linear import apply_linear
@@ -87,7 +86,7 @@ class TokenAggregation(nn.Module):
             x: (batch, points, dim) or packed (total, dim).
             xyz: the points' coordinates, which the position bias needs.
         """
-        selection, _ = relay.coming_in(TokenSelection(*selection))  # a reentrant checkpoint returns a plain tuple
+        selection = TokenSelection(*selection)  # a reentrant checkpoint returns a plain tuple
         token_xyz = None
         if xyz is not None:
             check_shape("xyz", xyz, (*x.shape[:-1], 3))
