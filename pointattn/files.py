@@ -4,13 +4,14 @@ import errno
 import os
 import secrets
 import shutil
+import zlib
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import filelock
 
-SCRATCH_PREFIX, SCRATCH_LETTERS = ".partial-", 8
+SCRATCH_PREFIX = ".pointattn-partial-"
 
 
 @contextmanager
@@ -45,7 +46,7 @@ def make_writable_folder(folder: str | os.PathLike[str]) -> Path:
 @contextmanager
 def _scratch_in(folder: Path) -> Iterator[Path]:
     """A folder that lasts for the block. It exists only under its lock, so one without a lock was abandoned."""
-    scratch = folder / f"{SCRATCH_PREFIX}{secrets.token_hex(SCRATCH_LETTERS // 2)}"
+    scratch = folder / _scratch_name(secrets.token_hex(4))
     with ExitStack() as stack:
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -58,9 +59,17 @@ def _scratch_in(folder: Path) -> Iterator[Path]:
         yield scratch
 
 
+def _scratch_name(token: str) -> str:
+    """It ends in its own checksum, so that no name that a user chooses is taken for one of ours."""
+    start = f"{SCRATCH_PREFIX}{token}-"
+    return f"{start}{zlib.crc32(os.fsencode(start)):08x}"
+
+
 def _remove_abandoned(folder: Path) -> None:
     """A process that is killed outright cannot clean up, but the system releases its lock."""
-    for scratch in folder.glob(SCRATCH_PREFIX + "[a-z0-9_]" * SCRATCH_LETTERS):
+    for scratch in folder.glob(f"{SCRATCH_PREFIX}*-*"):
+        if scratch.name != _scratch_name(scratch.name.split("-")[-2]):
+            continue
         with suppress(OSError), _owning(scratch):  # filelock's Timeout is an OSError, and means that it is in use
             pass
 
