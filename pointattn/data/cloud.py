@@ -117,6 +117,14 @@ def check_point_count(count: int) -> None:
         raise ValueError(f"it declares {count:,} points, and the limit is {MAX_POINTS:,} a file")
 
 
+def miscounted(declared: int, held: str) -> ValueError:
+    """The error for a header whose count is wrong, where the right one is not known. `held` is such as "more"."""
+    return ValueError(
+        f"its header counts {declared:,} points, but it holds {held}, and does not show "
+        "exactly how many: export the file again"
+    )
+
+
 def check_points_held(declared: int, held: int) -> None:
     """Raise unless a file holds as many points as its header says."""
     if held < declared:

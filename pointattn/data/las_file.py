@@ -13,6 +13,7 @@ import numpy as np
 
 from pointattn.data import laz
 from pointattn.data.cloud import check_point_count, check_points_held
+from pointattn.data.las_counts import Declared
 
 # The header's fields that are read or changed: their position, their form, and the LAS 1.x that introduced them.
 HEADER_FIELDS = {
@@ -28,6 +29,7 @@ HEADER_FIELDS = {
     "point_count": (247, "<Q", 4),
 }
 MINOR_VERSION_AT, SCALES_AT, SHORTEST_HEADER = 25, 131, 227
+BOUNDS_AT, LEGACY_RETURNS_AT, RETURNS_AT = 179, 111, 255
 COMPRESSED_BIT, FORMAT_BITS = 0x80, 0x3F
 # What precedes a record's content: a reserved field, its owner, its number, its length and a description.
 RECORD_HEAD, EXTENDED_HEAD = struct.Struct("<H16sHH32s"), struct.Struct("<H16sHQ32s")
@@ -72,7 +74,7 @@ class LasFile:
             raise ValueError("it is damaged or cut short: a record behind its points is incomplete")
         stop = position if count else len(content)
         self._after_records = content[end:] if count else b""
-        self.points, self._points_end = self._read_points(content, start, stop)
+        self.points, self._points_end = self._read_points(path, content, start, stop)
         self._after_points = content[self._points_end : stop]
 
     def view(self, points: np.ndarray) -> laspy.PackedPointRecord:
@@ -129,25 +131,43 @@ class LasFile:
             raise ValueError(f"it is damaged: {size} bytes are too few for a point of format {number}")
         return point_format
 
-    def _read_points(self, content: bytes, start: int, stop: int) -> tuple[np.ndarray, int]:
+    def _read_declared(self, path: Path) -> Declared:
+        count = self._get("point_count")
+        if count and len(self._header) >= RETURNS_AT + 15 * 8:
+            by_return = np.frombuffer(self._header, "<u8", 15, RETURNS_AT)
+        else:
+            by_return = np.frombuffer(self._header, "<u4", 5, LEGACY_RETURNS_AT)
+        bounds = np.frombuffer(self._header, "<f8", 6, BOUNDS_AT).reshape(3, 2).T
+        with np.errstate(all="ignore"):  # a damaged scale is reported later
+            bounds = np.sort((bounds - self.offsets) / self.scales, axis=0)
+        return Declared(path, count or self._get("legacy_point_count"), by_return, bounds)
+
+    def _read_points(self, path: Path, content: bytes, start: int, stop: int) -> tuple[np.ndarray, int]:
         """The points, and where they end in the file."""
-        count, size = self._get("point_count") or self._get("legacy_point_count"), self._get("point_size")
+        declared = self._read_declared(path)
+        count, size = declared.count, self._get("point_size")
         check_point_count(count)
-        waveforms = self._get("waveforms_start")
         if not self._get("point_format") & ~FORMAT_BITS:
-            end = start + count * size
-            stop = waveforms if end <= waveforms < stop else stop
-            is_padded = count > 0 and end <= stop and content.count(0, end, stop) == stop - end
-            check_points_held(count, count if is_padded else (stop - start) // size)
-            return np.frombuffer(content, np.uint8, count * size, start).reshape(count, size), end
+            end, waveforms = start + count * size, self._get("waveforms_start")
+            room, left_over = divmod((waveforms if end <= waveforms < stop else stop) - start, size)
+            check_points_held(count, min(count, room))
+            rows = np.frombuffer(content, np.uint8, room * size, start).reshape(room, size)
+            if room > count:
+                declared.check_surplus(self.view(rows), rows[count:], is_whole=not left_over)
+            return rows[:count], end
         if count > laz.MAX_POINTS_PER_BYTE * len(content):
             raise ValueError(f"it is damaged or cut short: it declares {count:,} points in {len(content):,} bytes")
         settings = next((record.content for record in self.records if record[:2] == LASZIP_RECORD), None)
         if settings is None:
             raise ValueError("it is damaged: its points are compressed, but the record that says how is missing")
         chunks = laz.CompressedPoints(content, start, stop, settings, size)
-        check_points_held(count, chunks.count(count))
-        return chunks.decompress(count), waveforms if chunks.end <= waveforms < stop else stop
+        possible = chunks.possible_counts(count)
+        if chunks.stores_count:
+            check_points_held(count, possible[0])
+        rows = chunks.decompress(possible[-1])
+        if list(possible) != [count]:
+            declared.check_last_chunk(self.view(rows), possible, chunks)
+        return rows[:count], chunks.end
 
     def _records_to_write(self, settings: bytes | None) -> list[Record]:
         """The input's records, without COPC's, and with the one that describes the compression if there is any."""

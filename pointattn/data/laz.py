@@ -3,12 +3,14 @@
 import io
 import struct
 from bisect import bisect_left
+from collections.abc import Callable
 from typing import BinaryIO
 
 import lazrs
 import numpy as np
 
 UNCHUNKED, CHUNKED, LAYERED = 1, 2, 3
+CHUNK_SIZE_AT = 12
 MAX_POINTS_PER_BYTE = 1000  # more than LAZ reaches on identical points
 
 
@@ -19,6 +21,10 @@ class CompressedPoints:
         content: the whole file.
         start, stop: where its points begin, and where the records behind them begin.
         settings: the content of its "laszip encoded" record.
+
+    Attributes:
+        stores_count: whether the file gives the number of points in its last chunk.
+        end: where the chunks and their table end, once `possible_counts` has been called.
     """
 
     def __init__(self, content: bytes, start: int, stop: int, settings: bytes, point_size: int) -> None:
@@ -33,41 +39,59 @@ class CompressedPoints:
         self._all_counted = record.uses_variable_size_chunks() and self._compressor != UNCHUNKED
         if self._compressor == UNCHUNKED:  # LASzip 1 wrote a single stream, without a table
             chunks = [(MAX_POINTS_PER_BYTE * (stop - start), stop - start)]
+            self.end = stop
         else:
-            chunks = _read_chunk_table(content, start, record)
+            chunks, self.end = _read_chunk_table(content, start, stop, record)
             start += 8
         # An empty file may hold one chunk without a point.
         self._chunks = chunks if sum(size for _, size in chunks) >= point_size else []
-        self.end = start + sum(size for _, size in self._chunks)
-        self._data = memoryview(content)[start : self.end]
+        self._data = memoryview(content)[start : start + sum(size for _, size in self._chunks)]
+        self.stores_count = self._all_counted or self._compressor == LAYERED or not self._chunks
+        self._before_last = sum(count for count, _ in self._chunks[:-1])
 
-    def count(self, declared: int) -> int:
-        """How many points the chunks hold. The header's count, `declared`, saves a search if it is right."""
+    def possible_counts(self, declared: int) -> range:
+        """How many points the chunks may hold. The header's count, `declared`, saves a search if it is right."""
+        before = self._before_last
         if self._all_counted or not self._chunks:
-            return sum(count for count, _ in self._chunks)
-        before = sum(count for count, _ in self._chunks[:-1])
-        most, size = self._chunks[-1]
-        last = self._data[-size:]
+            return _only(sum(count for count, _ in self._chunks))
+        most, last = self._chunks[-1][0], self._last_chunk()
         if self._compressor == LAYERED:  # the count follows the chunk's first point
-            return before + int.from_bytes(last[self._point_size : self._point_size + 4], "little")
+            return _only(before + int.from_bytes(last[self._point_size : self._point_size + 4], "little"))
 
         # These chunks store no count, but the decoder needs a chunk's last byte only when it nears the last point.
-        def needs_last_byte(count: int) -> bool:
-            return not self._decodes(last[:-1], count)
+        expected = min(max(declared - before, 1), most)
+        least = _first(lambda count: count >= most or not self._decodes(last[:-1], count), expected)
+        if self._compressor == UNCHUNKED and expected < least:  # no table says where a trailer begins
+            own = self._encode_last(expected)
+            if last[: len(own)] == own:
+                self.end -= len(last) - len(own)
+                self._chunks, self._data = [(most, len(own))], last[: len(own)]
+                return self.possible_counts(declared)
+        too_many = _first(lambda count: count > most or not self._decodes(last, count), least + 1)
+        if too_many <= least:
+            raise ValueError("it is damaged or cut short: its last compressed chunk holds no whole point")
+        return range(before + least, before + too_many)
 
-        expected = declared - before
-        if 0 < expected <= most and needs_last_byte(expected) and self._decodes(last, expected):
-            return declared
-        limit = 1
-        while limit < most and not needs_last_byte(limit):
-            limit *= 2
-        return before + bisect_left(range(min(limit, most)), True, lo=1, key=needs_last_byte)
+    def encodes_alike(self, count: int) -> bool:
+        """Whether a file of `count` points would end in the same bytes."""
+        return self._encode_last(count - self._before_last) == self._last_chunk()
 
     def decompress(self, count: int) -> np.ndarray:
         """(count, point size) uint8."""
-        chunks = self._chunks[:-1]
-        chunks += [(count - sum(points for points, _ in chunks), size) for _, size in self._chunks[-1:]]
-        return self._decode(self._data, chunks)
+        last = [(count - self._before_last, size) for _, size in self._chunks[-1:]]
+        return self._decode(self._data, self._chunks[:-1] + last)
+
+    def _last_chunk(self) -> memoryview:
+        return self._data[-self._chunks[-1][1] :]
+
+    def _encode_last(self, count: int) -> bytes:
+        """The first `count` points of the last chunk, as a chunk of their own."""
+        last, settings, stream = self._last_chunk(), bytearray(self._settings), io.BytesIO()
+        struct.pack_into("<H", settings, 0, CHUNKED)
+        struct.pack_into("<I", settings, CHUNK_SIZE_AT, count + 1)
+        compress(self._decode(last, [(count, len(last))]), bytes(settings), stream)
+        (table,) = struct.unpack_from("<q", stream.getvalue())
+        return stream.getvalue()[8:table]
 
     def _decodes(self, chunk: memoryview, count: int) -> bool:
         try:
@@ -101,8 +125,25 @@ def compress(points: np.ndarray, settings: bytes, stream: BinaryIO) -> None:
     compressor.done()
 
 
-def _read_chunk_table(content: bytes, start: int, record: lazrs.LazVlr) -> list[tuple[int, int]]:
-    """The points and bytes of each chunk. With chunks of one size, the last may hold fewer points than it lists."""
+def _only(count: int) -> range:
+    return range(count, count + 1)
+
+
+def _first(holds: Callable[[int], bool], guess: int) -> int:
+    """The least count from 1 for which something holds that then goes on holding. A right guess takes two tries."""
+    low, high, step = guess - 1, guess, 1
+    while not holds(high):
+        low, high, step = high, high + step, 2 * step
+    while high <= guess and low > 0 and holds(low):
+        low, high, step = max(low - step, 0), low, 2 * step
+    return bisect_left(range(high), True, lo=low + 1, key=holds)
+
+
+def _read_chunk_table(content: bytes, start: int, stop: int, record: lazrs.LazVlr) -> tuple[list[tuple[int, int]], int]:
+    """The points and bytes of each chunk, and where the table ends.
+
+    With chunks of one size, the last may hold fewer points than it lists.
+    """
     (position,) = struct.unpack_from("<q", content, start)
     if position <= start:  # a writer that cannot seek puts the table's position at the end
         (position,) = struct.unpack_from("<q", content, len(content) - 8)
@@ -114,5 +155,11 @@ def _read_chunk_table(content: bytes, start: int, record: lazrs.LazVlr) -> list[
         stream.seek(start)
         chunks = lazrs.read_chunk_table(stream, record)
         if sum(size for _, size in chunks) <= room:
-            return chunks
+            # The table does not store its length, so it is written again to measure it.
+            table = io.BytesIO()
+            lazrs.write_chunk_table(table, chunks, record)
+            end = position + (len(table.getvalue()) if chunks or content.startswith(table.getvalue(), position) else 8)
+            if content.startswith(struct.pack("<q", position), end):  # it would be stale in a copy
+                end += 8
+            return chunks, min(end, stop)
     raise ValueError("it is damaged or cut short: the table of its compressed chunks does not fit them")

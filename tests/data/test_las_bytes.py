@@ -1,6 +1,7 @@
 """A LAS file's header and records come through as bytes, however odd they are."""
 
 import io
+import re
 import struct
 
 import laspy
@@ -15,6 +16,7 @@ from pointattn.data import read_cloud
 from tests.surveys import make_las, village
 
 XYZ, CODES = village(count=300)
+TRAILER = b"Processed by Vendor Tool 3.1, (c) 2009 Vendor Inc."
 NEW_CODES = np.arange(300) % 31
 
 
@@ -83,6 +85,8 @@ ODD_FILES = {
     "extra intensity": lambda codes: las_bytes(codes, extra=["intensitx"]).replace(b"intensitx", b"intensity"),
     "version 1.0": lambda codes: patched(with_gap(codes), 25, "B", 0),
     "waveforms": with_waveforms,
+    "trailer": lambda codes: las_bytes(codes, point_format=1) + TRAILER,
+    "trailer as long as two points": lambda codes: las_bytes(codes) + TRAILER.ljust(60),
 }
 
 
@@ -145,6 +149,55 @@ def test_a_header_that_counts_too_few_is_refused_with_both_counts(tmp_path_facto
     if declared < held:
         with pytest.raises(ValueError, match=f"counts {declared} points, but it holds {held}:"):
             read_bytes(folder, patched(content, *((247, "<Q") if point_format == 6 else (107, "<I")), declared))
+
+
+@pytest.mark.parametrize("size", [100, None])
+def test_a_trailer_behind_compressed_points_is_kept(tmp_path, size):
+    content = in_chunks(las_bytes(point_format=1, compress=True), size) + TRAILER
+    read_bytes(tmp_path, content).write(tmp_path / "b.las", NEW_CODES)
+    assert (tmp_path / "b.las").read_bytes() == las_bytes(NEW_CODES, point_format=1) + TRAILER
+
+
+@pytest.mark.parametrize(("trailer", "held"), [(b"", "300:"), (bytes(99), "300:"), (TRAILER, "more,")])
+@pytest.mark.parametrize("declared", [0, 1, 299])
+def test_points_beyond_stale_bounds_are_no_trailer(tmp_path, declared, trailer, held):
+    content = las_bytes(point_format=1)
+    content = patched(content, 179, "48s", las_bytes(None, xyz=XYZ[:1], point_format=1)[179:227])
+    with pytest.raises(ValueError, match=f"counts {declared} points, but it holds {held}"):
+        read_bytes(tmp_path, patched(content, 107, "<I", declared) + trailer)
+
+
+def grid_laz(return_number, count=10_000, width=200):
+    """So regular that its last byte holds many points."""
+    las = laspy.LasData(laspy.LasHeader(point_format=1, version="1.2"))
+    las.xyz = np.stack([np.arange(count) % width, np.arange(count) // width, np.zeros(count)], axis=1) / 2
+    las.return_number = np.full(count, return_number)
+    stream = io.BytesIO()
+    las.write(stream, do_compress=True)
+    return stream.getvalue()
+
+
+@pytest.mark.parametrize("error", [-1000, -20, -5, -1, 1, 5])
+def test_the_counts_by_return_give_the_true_count_of_a_compressed_grid(tmp_path, caplog, error):
+    assert len(read_bytes(tmp_path, grid_laz(1))) == 10_000
+    assert not caplog.text
+    with pytest.raises(ValueError, match=r"holds 10,000\b"):
+        read_bytes(tmp_path, patched(grid_laz(1), 107, "<I", 10_000 + error))
+
+
+@pytest.mark.parametrize("width", [200, 10_000])
+@pytest.mark.parametrize("missing", [1, 2, 5, 20, 1000])
+def test_a_compressed_grid_without_returns_loses_no_point_in_silence(tmp_path, caplog, width, missing):
+    content = grid_laz(0, width=width)
+    assert len(read_bytes(tmp_path, content)) == 10_000
+    assert not caplog.text
+    try:
+        read_bytes(tmp_path, patched(content, 107, "<I", 10_000 - missing))
+        message = caplog.text
+    except ValueError as error:
+        message = str(error)
+    # In a single row, the bounds show that the last point is missing.
+    assert re.search("but it holds (more,|10,000:)" + "|may hold a few more" * (width == 200), message)
 
 
 def test_an_unchunked_file_is_written_so_that_laspy_reads_it(tmp_path):
