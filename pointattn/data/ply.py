@@ -11,12 +11,16 @@ from plyfile import PlyData, PlyElement, PlyListProperty, PlyParseError, PlyProp
 from pointattn.data.classes import UNLABELLED
 from pointattn.data.cloud import Cloud, check_points_held, match_columns
 from pointattn.data.ply_header import EXTRA_TYPES, Header
+from pointattn.data.text_layout import NOT_FINITE
+
+UNKNOWN_WORD = re.compile(rf"(?<!\S){NOT_FINITE}(?!\S)".encode())
 
 
 class PlyCloud(Cloud):
     suffixes = (".ply",)
 
     def __init__(self, path: Path) -> None:
+        self.path = path
         with path.open("rb") as stream:
             self._header = header = Header(stream)
         # Not always named vertex: DALES has "testing".
@@ -25,7 +29,7 @@ class PlyCloud(Cloud):
             raise ValueError("it has no element with x, y and z")
         self._at = next((at for at in found if header.elements[at].name == "vertex"), found[0])
         try:
-            with _WithPlainHeader(path, header) as stream:
+            with self._open_plain() as stream:
                 self._ply = PlyData.read(stream)
         except (PlyParseError, UnicodeDecodeError, OverflowError) as error:
             raise ValueError(f"it is damaged or cut short ({self._with_own_names(error)})") from error
@@ -75,6 +79,12 @@ class PlyCloud(Cloud):
         body = body.copy()
         body[(positions[:, None] + np.arange(dtype.itemsize)).ravel()] = values
         return body.data
+
+    def _open_plain(self) -> io.BufferedIOBase:
+        """The file as plyfile can read it, which knows few of the ways to spell an unknown value."""
+        if self._header.is_text:
+            return io.BytesIO(self._header.plain + UNKNOWN_WORD.sub(b"nan", self._body()))
+        return _WithPlainHeader(self.path, self._header)
 
     def _body(self, skipped: int = 0) -> bytes:
         with self.path.open("rb") as stream:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import BinaryIO
 
 MAX_HEADER_BYTES = 2**20
+KEYWORDS = ("format", "element", "property", "end_header")
 # PLY has no such types, but programs write them. plyfile reads each as the standard type of its size.
 EXTRA_TYPES = {"int64": ("double", "i8"), "uint64": ("double", "u8")}
 STANDARD_TYPES = {"char", "uchar", "short", "ushort", "int", "uint", "float", "double"}
@@ -44,9 +45,12 @@ class Header:
         for line in self.content[position:].splitlines(keepends=True):
             position += len(line)
             words = [word.decode("ascii", errors="backslashreplace") for word in line.split()]
-            if words and words[0] not in ("comment", "obj_info"):
+            words[:1] = map(str.lower, words[:1])
+            # Among the elements, an unknown line may be a mistyped property, so it is left for plyfile to refuse.
+            if words and (words[0] in KEYWORDS or (self.elements and not words[0].startswith(("comment", "obj_info")))):
                 lines.append(" ".join(self._parse(words, position)))
         self.plain = "\n".join([*lines, ""]).encode()
+        self.is_text = any(line.startswith("format ascii") for line in lines)
 
     def with_property(self, element: Element, declaration: bytes) -> bytes:
         return self.content[: element.end] + b"property " + declaration + self.newline + self.content[element.end :]

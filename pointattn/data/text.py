@@ -1,5 +1,6 @@
 """Column text: CSV, XYZ, PTS and what spreadsheets make of them."""
 
+import logging
 from itertools import islice
 from pathlib import Path
 from typing import IO, Any
@@ -8,8 +9,19 @@ import numpy as np
 import pandas as pd
 
 from pointattn.data.classes import UNLABELLED
-from pointattn.data.cloud import Cloud, check_points_held
-from pointattn.data.text_layout import LINES_SEARCHED, NAME_THE_COLUMNS, NOT_FINITE, find_layout, split_cells
+from pointattn.data.cloud import SPELLINGS, Cloud, check_points_held, match_columns
+from pointattn.data.text_layout import (
+    LINES_SEARCHED,
+    NAME_THE_COLUMNS,
+    NOT_FINITE,
+    NUMBER,
+    PTS_PADDING,
+    find_layout,
+    find_quoting,
+    split_cells,
+)
+
+log = logging.getLogger(__name__)
 
 
 class TextCloud(Cloud):
@@ -20,6 +32,9 @@ class TextCloud(Cloud):
         with _open(path) as stream:
             lines = [line.rstrip("\n") for line in islice(stream, LINES_SEARCHED)]
         self._layout = layout = find_layout(lines, columns, is_pts=path.suffix.lower() == ".pts")
+        self._unnamed = columns is None and not layout.names
+        with _open(path) as stream:
+            self._quoting = find_quoting(islice(stream, len(layout.above), None), layout)
         table = self._read_table(decimal=layout.decimal, na_values=[""], low_memory=False)
         table = table.dropna(how="all")
         self._scan_counts = self._find_scan_counts(table)
@@ -30,11 +45,9 @@ class TextCloud(Cloud):
             raise ValueError(f"line {self._line(short.idxmax())} has fewer cells than the others")
         self._rows = table.index
         self._check_rows_reach_the_coordinates(table)
-        # A column that is empty throughout is one that the file does not have.
-        filled = {name: at for name, at in layout.columns.items() if name in "xyz" or table[at].notna().any()}
-        super().__init__(path, {name: self._numbers(name, table[at]) for name, at in filled.items()})
-        unnamed = columns is None and not layout.names and layout.count is None
-        if unnamed and table.notna().any().sum() > 3 and _begins_with_point_numbers(self.xyz):
+        self._class_column = layout.columns.get("classification")
+        super().__init__(path, self._read_columns(table, layout.names if columns is None else []))
+        if self._unnamed and table.notna().any().sum() > 3 and _begins_with_point_numbers(self.xyz):
             raise ValueError(f"its first column looks like point numbers, and not like x: {NAME_THE_COLUMNS}")
 
     def write(self, target: Path, codes: np.ndarray) -> None:
@@ -42,20 +55,51 @@ class TextCloud(Cloud):
         whole = self._read_table(dtype=str)  # as text, so that every digit stays
         table = whole.loc[self._rows]
         above = list(layout.above)
-        position = layout.columns.get("classification", table.shape[1])
-        if "classification" in layout.columns:
+        position = table.shape[1]
+        if self._class_column is not None:
+            position = self._class_column
             codes = np.where(codes == UNLABELLED, table[position], codes)
         elif layout.names:
             position = len(layout.names)
-            above[layout.header] = f"{above[layout.header].rstrip(' ')}{layout.separator}classification"
+            taken = [name.strip().lower() for name in layout.names]
+            name = min(SPELLINGS["classification"], key=taken.count)
+            above[layout.header] = f"{above[layout.header].rstrip(' ')}{layout.separator}{name}"
         table[position] = codes
+        if self._unnamed and target.suffix.lower() == ".pts" and position in PTS_PADDING:
+            at, zeros = PTS_PADDING[position]
+            for zero in range(zeros):
+                table.insert(at, f"zero {zero}", 0)
         counts = [[f"{count}\n"] for count in whole.loc[self._scan_counts, 0]]
         starts = [0, *self._rows.searchsorted(self._scan_counts), len(table)]
         with _open(target, "w") as stream:
             for scan, lines in enumerate([[f"{line}\n" for line in above], *counts]):
                 stream.writelines(lines)
                 rows = table.iloc[starts[scan] : starts[scan + 1]]
-                rows.to_csv(stream, sep=layout.separator, header=False, index=False, lineterminator="\n")
+                rows.to_csv(
+                    stream, sep=layout.separator, header=False, index=False, lineterminator="\n", quoting=self._quoting
+                )
+
+    def _read_columns(self, table: pd.DataFrame, names: list[str]) -> dict[str, np.ndarray]:
+        """The columns that we know. One of words is passed over, and another of `names` may then take its place."""
+        found, names, waiting = {}, list(names), dict(self._layout.columns)
+        while waiting:
+            name = next(iter(waiting))
+            at = waiting.pop(name)
+            column = table[at]
+            try:
+                if name in "xyz" or column.notna().any():  # a column that is empty throughout is not there
+                    found[name] = self._numbers(name, column)
+            except ValueError as error:
+                # Labelling needs no classes, but a typing error among an input's numbers must be mended.
+                if name in "xyz" or (name != "classification" and column.astype(str).str.fullmatch(NUMBER).any()):
+                    raise
+                log.warning("%s, %s. That column is not used.", self.path, error)
+                names[at : at + 1] = [""]
+                if (other := match_columns(names).get(name)) is not None:
+                    waiting[name] = other
+                if name == "classification":
+                    self._class_column = other
+        return found
 
     def _line(self, row: int) -> int:
         return len(self._layout.above) + row + 1
@@ -94,6 +138,7 @@ class TextCloud(Cloud):
                 sep=r"\s+" if layout.separator == " " else layout.separator,
                 names=range(width),
                 skipinitialspace=True,
+                quoting=self._quoting,
                 skip_blank_lines=False,  # so that a row's index gives its line
                 keep_default_na=False,
                 encoding_errors="surrogateescape",
@@ -102,12 +147,13 @@ class TextCloud(Cloud):
 
     def _numbers(self, name: str, column: pd.Series) -> np.ndarray:
         numbers = column
-        if not pd.api.types.is_numeric_dtype(column):
+        if column.dtype.kind not in "uif":
+            column = column.map(str, na_action="ignore").astype(object)  # pandas makes booleans of True and False
             # Beside decimal commas, a point may be a thousands separator: swapping the two refuses it.
             marks = str.maketrans(",.", ".,") if self._layout.decimal == "," else {}
             numbers = pd.to_numeric(column.str.translate(marks), errors="coerce")
         unread = column[numbers.isna()].dropna()
-        unread = unread[~unread.astype(str).str.strip().str.lower().isin(NOT_FINITE)]
+        unread = unread[~unread.astype(str).str.strip().str.fullmatch(NOT_FINITE)]
         if len(unread):
             raise ValueError(
                 f"line {self._line(unread.index[0])}: {name} is {unread.iloc[0]!r}, where a number such as "
@@ -117,12 +163,15 @@ class TextCloud(Cloud):
 
 
 def _begins_with_point_numbers(xyz: np.ndarray) -> bool:
-    """Whether the first column is whole where the next is not, or counts up without a repeat."""
-    xyz = xyz[np.isfinite(xyz).all(axis=1)]
-    if len(xyz) < 3 or (xyz[:, 0] % 1).any():
+    """Whether the first column is whole where the next is not, or counts up without a repeat. A grid repeats both."""
+    first, second = xyz[np.isfinite(xyz).all(axis=1), :2].T
+    whole = first[first % 1 == 0]  # a point that was added later may be number 20.5
+    if len(whole) < max(3, 0.99 * len(first)):
         return False
-    steps = np.diff(np.sort(xyz[:, 0]))
-    return bool((xyz[:, 1] % 1).any() or (steps.all() and np.median(steps) == 1))
+    if max(len(np.unique(first)), len(np.unique(second))) < 0.75 * len(first):
+        return False
+    steps = np.diff(np.sort(whole))
+    return bool((second % 1).any() or (steps.all() and np.median(steps) == 1))
 
 
 def _open(path: Path, mode: str = "r") -> IO[str]:

@@ -2,6 +2,7 @@
 
 import csv
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
 from pointattn.data.cloud import match_columns
@@ -12,9 +13,11 @@ LINES_SEARCHED = 100
 IN_METRES = re.compile(r"\s*[(\[](m|metres|meters)[)\]]", re.IGNORECASE)
 NUMBER = re.compile(r"\s*[-+]?(\d+[.,]?\d*|[.,]\d+)([eE][-+]?\d+)?\s*")
 # How programs write a value that is unknown.
-NOT_FINITE = {"nan", "-nan", "nan(ind)", "-nan(ind)", "inf", "-inf", "na", "n/a", "#n/a", "null"}
+NOT_FINITE = r"(?i:[-+]?(nan(\(\w*\))?|inf(inity)?|1\.#(qnan|snan|ind|inf)\d*)|na|#?n/a|null)"
 # The columns of Leica's PTS format, by their number.
 PTS_COLUMNS = {3: "x y z", 4: "x y z intensity", 6: "x y z red green blue", 7: "x y z intensity red green blue"}
+# With a class appended, rows of these widths would pass for others. So zeros go in: where, and how many.
+PTS_PADDING = {3: (3, 1), 5: (4, 3), 6: (3, 1)}
 NAME_THE_COLUMNS = "name the columns with --columns, such as --columns id,x,y,z,label"
 
 
@@ -36,7 +39,43 @@ class Layout:
 
 
 def split_cells(line: str, separator: str) -> list[str]:
-    return line.split() if separator == " " else next(csv.reader([line], delimiter=separator), [])
+    if separator == " ":
+        return line.split()
+    if _leaves_quote_open(line, separator):
+        return line.split(separator)
+    return next(csv.reader([line], delimiter=separator), [])
+
+
+def find_quoting(lines: Iterable[str], layout: Layout) -> int:
+    """How to read the quotation marks in a table's lines, as one of csv's constants.
+
+    A quoted cell may span lines. But if it would swallow a point or never end, the marks mean ditto or inches.
+    """
+    separator = layout.separator
+    opened = points = stray = needed = 0
+    for number, line in enumerate(lines, len(layout.above) + 1):
+        if not opened and '"' not in line:
+            continue
+        line = " ".join(line.split()) if separator == " " else line.rstrip("\n")
+        plain = [cell.strip('"') for cell in line.split(separator)]
+        is_point = _count_numbers(plain, layout.columns) == 3
+        if len(split_cells(line, separator)) != len(plain):
+            needed = needed or number
+        if opened:
+            points += is_point
+            stray = stray or (opened if points > 1 else 0)
+            opened = opened if _leaves_quote_open(f'"{line}', separator) else 0
+        elif _leaves_quote_open(line, separator):
+            opened, points = number, is_point
+    if (stray := stray or opened) and needed:
+        raise ValueError(f'line {stray} has a lone ", and line {needed} uses such marks to quote: remove the lone ones')
+    return csv.QUOTE_NONE if stray else csv.QUOTE_MINIMAL
+
+
+def _leaves_quote_open(line: str, separator: str) -> bool:
+    if '"' not in line:
+        return False
+    return next(csv.reader([f"{line}\n"], delimiter=separator, skipinitialspace=True))[-1].endswith("\n")
 
 
 def find_layout(lines: list[str], given: list[str] | None, is_pts: bool) -> Layout:
@@ -94,10 +133,21 @@ def _find_numbers(lines: list[str], given: list[str] | None, is_pts: bool) -> La
                 f"the line above the numbers, {title!r}, must name the columns x, y and z, or else {NAME_THE_COLUMNS}"
             )
         return _layout(lines, start, separator, columns, names, header)
-    if not (is_pts and title.strip().isdecimal()):
-        return _layout(lines, start, separator, columns, [], 0)
-    known = PTS_COLUMNS[max(width for width in PTS_COLUMNS if width <= len(cells))]
-    return replace(_layout(lines, start, separator, match_columns(given or known.split()), [], 0), count=int(title))
+    layout = _layout(lines, start, separator, columns, [], 0)
+    if not is_pts:
+        return layout
+    if given is None:
+        columns = _pts_columns([split_cells(line, separator) for line in lines[start:]])
+    return replace(layout, columns=columns, count=int(title) if title.strip().isdecimal() else None)
+
+
+def _pts_columns(rows: list[list[str]]) -> dict[str, int]:
+    """Other programs put notes or normals in files of this name, and those are neither intensity nor colour."""
+    names = PTS_COLUMNS[max(width for width in PTS_COLUMNS if width <= max(len(rows[0]), 3))].split()
+    colours = [cell for row in rows for name, cell in zip(names, row, strict=False) if name in ("red", "green", "blue")]
+    if any(cell.strip().startswith("-") for cell in colours):
+        names = names[:-3]
+    return match_columns(names)
 
 
 def _first_row(lines: list[str], columns: dict[str, int], given: list[str] | None) -> tuple[int, str, list[str]]:
@@ -120,7 +170,7 @@ def _count_numbers(cells: list[str], columns: dict[str, int]) -> int:
 
 
 def _is_number(cell: str) -> bool:
-    return bool(NUMBER.fullmatch(cell)) or cell.strip().lower() in NOT_FINITE
+    return bool(NUMBER.fullmatch(cell)) or bool(re.fullmatch(NOT_FINITE, cell.strip()))
 
 
 def _filled(cells: list[str]) -> int:
@@ -130,12 +180,26 @@ def _filled(cells: list[str]) -> int:
 def _continues_header(cells: list[str], columns: dict[str, int]) -> bool:
     """Whether a row holds the number of points, as CloudCompare writes it, or says that x, y and z are metres."""
     units = [cell.strip(" ()[]").lower() for axis in "xyz" for cell in cells[columns[axis] : columns[axis] + 1]]
-    return cells[0].strip().isdigit() if len(cells) == 1 else set(units) <= {"m", "metres", "meters", "-"}
+    if len(cells) == 1:
+        return cells[0].strip().isdigit()
+    return bool(units) and set(units) <= {"m", "metres", "meters", "-"}
+
+
+def _resembles_point(cells: list[str], columns: dict[str, int]) -> bool:
+    """Whether a row has nothing but numbers where x, y and z belong. One whole number alone is a count or a year."""
+    found = [cell.strip() for axis in "xyz" for cell in cells[columns[axis] : columns[axis] + 1] if cell.strip()]
+    return all(map(_is_number, found)) and (len(found) > 1 or not all(map(str.isdecimal, found)))
 
 
 def _layout(
     lines: list[str], start: int, separator: str, columns: dict[str, int], names: list[str], header: int
 ) -> Layout:
+    for number, line in enumerate(lines[:start], 1):
+        if not line.startswith(("#", "//")) and _resembles_point(split_cells(line, separator), columns):
+            raise ValueError(
+                f"line {number}, {line!r}, looks like a point, but is incomplete or above the header: "
+                "mend it, or begin it with # if it is a title"
+            )
     rows = [split_cells(line, separator) for line in lines[start:]]
     coordinates = "".join(cell for row in rows for axis in "xyz" for cell in row[columns[axis] : columns[axis] + 1])
     decimal = "," if "," in coordinates and "." not in coordinates else "."

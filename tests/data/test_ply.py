@@ -102,6 +102,19 @@ def test_a_header_that_counts_too_few_is_refused_with_both_counts(tmp_path, opti
         read_cloud(path)
 
 
+@pytest.mark.parametrize("note", ["COMMENT x", "Obj_Info y", "Created by a scanner"])
+@pytest.mark.parametrize("unknown", ["-nan(ind)", "1.#QNAN", "-1.#IND00"])
+def test_notes_and_unknown_values_are_kept_however_they_are_spelt(tmp_path, note, unknown):
+    properties = "".join(f"property float {name}\n" for name in ("x", "y", "z", "label"))
+    text = f"ply\nformat ascii 1.0\n{note}\nelement vertex 2\nCOMMENT z\n{properties}end_header\n"
+    text += f"{unknown} 2 3 1\n4 5 6 {{}}\n"
+    (tmp_path / "a.ply").write_text(text.format(1))
+    cloud = read_cloud(tmp_path / "a.ply")
+    assert cloud.without(cloud.marked_noise()).xyz.tolist() == [[4, 5, 6]]
+    cloud.write(tmp_path / "b.ply", np.array([-1, 6]))
+    assert (tmp_path / "b.ply").read_text() == text.format(6)
+
+
 def test_an_error_names_the_files_own_property(tmp_path):
     (tmp_path / "a.ply").write_bytes(odd_ply("ascii", [2, 9, 6], label_type="int128"))
     with pytest.raises(ValueError, match="property label has the type int128"):

@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import pytest
 
@@ -79,7 +81,12 @@ def test_a_header_alone_is_a_cloud_of_no_points(tmp_path):
         ("x y z scan angle class intensity\n1 2 3 -5 2 900\n", "7 words above 6 columns"),
         ("1 2 3 4\n5 6 7\n", "line 2 has fewer cells"),
         ("x,y,z\nft,ft,ft\n1,2,3\n", "'ft,ft,ft'"),
-        ("x,y,z,class\n1,2,3,roof\n", "classification is 'roof'"),
+        ("x,y,z,intensity\n1,2,3,7\n1,2,3,high\n", "line 3: intensity is 'high'"),
+        (",,\n1.0,2.0\n1.5,2,3\n", "line 2, '1.0,2.0', looks like a point"),
+        ("7.25\n# strip 2\n1.5 2 3\n", "line 1, '7.25', looks like a point"),
+        ("1,2,3\nx,y,z\n4,5,6\n", "line 1, '1,2,3', looks like a point"),
+        ("id,note,x,y,z\n1,a\n2,b,4,5,6\n", "line 2: z is empty"),
+        ('1,2,3,"\n1,2,3,"\n1,2,3,"a,b"\n', 'line 1 has a lone ", and line 3'),
         ("Dear colleague,\nhere are the tiles.\n", "no UTF-8 table"),
     ],
 )
@@ -93,8 +100,9 @@ def test_gaps_among_the_classes_are_unlabelled_points(tmp_path):
     assert cloud.fields["classification"].tolist() == [6, -1, -1]
 
 
-def test_a_grid_of_whole_coordinates_is_no_list_of_point_numbers(tmp_path):
-    assert len(read_text(tmp_path, "".join(f"{x} {y} 0.5 9\n" for y in range(3) for x in range(3)))) == 9
+@pytest.mark.parametrize("shift", [0, 0.5])
+def test_a_grid_of_whole_coordinates_is_no_list_of_point_numbers(tmp_path, shift):
+    assert len(read_text(tmp_path, "".join(f"{x} {y + shift} 0.5 9\n" for y in range(3) for x in range(3)))) == 9
 
 
 @pytest.mark.parametrize("above", ["", "Survey 7\n", "name;east;north;up;kind\n", "name;x;y;z;kind\n"])
@@ -121,22 +129,62 @@ def test_names_that_do_not_fit_the_columns_are_refused(tmp_path, text, columns, 
         read_text(tmp_path, text, columns)
 
 
+@pytest.mark.parametrize("counts", [("2\n", "0\n1\n"), ("", "")])
 @pytest.mark.parametrize(
-    ("cells", "fields"),
+    ("cells", "written", "fields"),
     [
-        ("", {}),
-        (" -900", {"intensity": -900}),
-        (" 10 20 30", {"red": 10, "green": 20, "blue": 30}),
-        (" -900 10 20 30", {"intensity": -900, "red": 10, "green": 20, "blue": 30}),
+        ("", " 0", {}),
+        (" -900", " -900", {"intensity": -900}),
+        (" -900 5", " -900 0 0 0 5", {"intensity": -900}),
+        (" 10 20 30", " 0 10 20 30", {"red": 10, "green": 20, "blue": 30}),
+        (" 0.6 -0.8 0", " 0 0.6 -0.8 0", {}),
+        (" -900 10 20 30", " -900 10 20 30", {"intensity": -900, "red": 10, "green": 20, "blue": 30}),
     ],
 )
-def test_pts_has_scans_and_columns_of_its_own(tmp_path, cells, fields):
-    text = f"2\n1 2 3.50{cells}{{}}\n4 5 6{cells}{{}}\n0\n1\n7 8 9{cells}{{}}\n"
-    cloud = read_text(tmp_path, text.format("", "", ""), name="a.pts")
+def test_pts_has_scans_and_columns_of_its_own(tmp_path, counts, cells, written, fields):
+    text = f"{counts[0]}1 2 3.50{{}}\n4 5 6{{}}\n{counts[1]}7 8 9{{}}\n"
+    cloud = read_text(tmp_path, text.format(cells, cells, cells), name="a.pts")
     assert cloud.xyz.tolist() == [[1, 2, 3.5], [4, 5, 6], [7, 8, 9]]
     assert {name: set(values) for name, values in cloud.fields.items()} == {name: {v} for name, v in fields.items()}
     cloud.write(tmp_path / "b.pts", np.array([2, 6, 5]))
-    assert (tmp_path / "b.pts").read_text() == text.format(" 2", " 6", " 5")
+    assert (tmp_path / "b.pts").read_text() == text.format(*(f"{written} {code}" for code in (2, 6, 5)))
+    again = read_cloud(tmp_path / "b.pts").fields
+    assert {name: values[0] for name, values in again.items() if values.any()} == fields
+
+
+def test_point_numbers_in_a_pts_file_are_named(tmp_path):
+    with pytest.raises(ValueError, match=r"point numbers.*--columns"):
+        read_text(tmp_path, "3\n1 0.5 2.5 3\n2 0.6 2.4 3\n3 0.7 2.1 3\n", name="a.pts")
+
+
+@pytest.mark.parametrize("separator", " ,\t")
+@pytest.mark.parametrize("notes", ['a"b"c', 'a""bc', 'a"bcd', 'abcd"', '"""""'])
+@pytest.mark.parametrize(("row", "columns"), [("{x} 2 3 {note}", "x,y,z"), ("{note} {x} 2 3", "id,x,y,z")])
+def test_lone_quotation_marks_swallow_no_points(tmp_path, separator, notes, row, columns):
+    rows = [row.format(x=x, note=note).replace(" ", separator) for x, note in enumerate(notes)]
+    cloud = read_text(tmp_path, "\n".join(rows), columns)
+    assert cloud.xyz[:, 0].tolist() == [0, 1, 2, 3, 4]
+    cloud.write(tmp_path / "b.csv", np.full(5, 6))
+    assert (tmp_path / "b.csv").read_text().splitlines() == [f"{row}{separator}6" for row in rows]
+
+
+def test_a_quoted_note_may_span_lines(tmp_path):
+    text = 'x,y,z,note,class\n1,2,3,"old\nwall, 2 m",{}\n4,5,6,b,{}\n'
+    read_text(tmp_path, text.format(0, 0)).write(tmp_path / "b.csv", np.array([2, 6]))
+    assert (tmp_path / "b.csv").read_text() == text.format(2, 6)
+
+
+@pytest.mark.parametrize(
+    ("name", "word", "added"),
+    [("label", "roof", "classification"), ("Classification", "True", "class"), ("i", "roof", "classification")],
+)
+def test_a_column_of_words_is_reported_and_kept(tmp_path, caplog, name, word, added):
+    cloud = read_text(tmp_path, f"x,y,z,{name}\n1,2,3,{word}\n")
+    assert not cloud.fields
+    assert re.search(f"line 2: .* is '{word}'.*not used", caplog.text)
+    cloud.write(tmp_path / "b.csv", np.array([6]))
+    assert (tmp_path / "b.csv").read_text() == f"x,y,z,{name},{added}\n1,2,3,{word},6\n"
+    assert read_cloud(tmp_path / "b.csv").fields["classification"].tolist() == [6]
 
 
 @pytest.mark.parametrize(("count", "cause"), [(1, "counts 1 points, but it holds 2"), (3, "holds 2 of its 3")])
@@ -145,7 +193,7 @@ def test_a_scan_must_hold_what_it_counts(tmp_path, count, cause):
         read_text(tmp_path, f"1\n1 2 3\n{count}\n4 5 6\n7 8 9\n", name="a.pts")
 
 
-@pytest.mark.parametrize("unknown", ["", "nan", "NaN", "-inf", "NA"])
+@pytest.mark.parametrize("unknown", ["", "nan", "NaN", "-inf", "NA", "-nan(ind)", "1.#QNAN"])
 @pytest.mark.parametrize("header", ["x,y,z,i\n", ""])
 def test_an_unknown_value_is_read_and_kept(tmp_path, header, unknown):
     text = f"4.5,5,6,{unknown}{{}}\n1.5,2,{unknown},7{{}}\n"
