@@ -93,9 +93,7 @@ def resolve_backend(
     elif width > MAX_KERNEL_WIDTH:
         obstacle = f"the kernels take heads up to {MAX_KERNEL_WIDTH} wide, and these are {width} wide"
     else:
-        obstacle = triton_obstacle(device)
-        if obstacle is not None and geometry:
-            obstacle = triton_obstacle(device, True)
+        obstacle = triton_obstacle(device, geometry)
     if obstacle is None:
         return kernels, "the kernels run on this device"
     if backend != "auto":

@@ -13,7 +13,7 @@ from pointattn.profiling.measure import error_of
 from pointattn.profiling.sweep import ATTENTION_WORKLOADS
 from pointattn.profiling.trial import DTYPES, FORWARD, OURS, STEP, Case, Site, Trial
 from pointattn.profiling.workload import EAGER
-from pointattn.profiling.workloads import WORKLOADS
+from pointattn.profiling.workloads import GEOMETRY, WORKLOADS
 
 _OPERATORS = (*ATTENTION_WORKLOADS, "unpool-hard", "fps", "knn", "ball-query", "interpolate", "neighbor-max")
 # One operator of each family of kernels.
@@ -69,7 +69,8 @@ def _cases(device: torch.device) -> Iterator[tuple[str, Case]]:
 
 def _check(variant: str, trial: Trial, site: Site) -> Check:
     name, dtype = trial.case.workload, trial.case.dtype
-    check = Check(name, dtype, variant, *resolve_backend(current_backend(), site.device, DTYPES[dtype]))
+    backend = resolve_backend(current_backend(), site.device, DTYPES[dtype], geometry=name in GEOMETRY)
+    check = Check(name, dtype, variant, *backend)
     try:
         # A kernel that has run before is launched by other code than a new one, so ours are called twice.
         ours, formula = _error(trial, site, calls=2), _error(replace(trial, contender=EAGER), site, calls=1)

@@ -16,7 +16,7 @@ from pointattn.profiling import meters
 from pointattn.profiling.call import prepared
 from pointattn.profiling.trial import DTYPES, Case, Site, Trial, is_ours
 from pointattn.profiling.workload import EAGER
-from pointattn.profiling.workloads import WORKLOADS
+from pointattn.profiling.workloads import GEOMETRY, WORKLOADS
 
 Fields = Iterator[dict[str, Any]]
 
@@ -121,7 +121,8 @@ def _turn(call: meters.Function, trial: Trial, site: Site) -> meters.Turn:
 
 def _fallback_note(trial: Trial, device: torch.device) -> str:
     """Nobody sees a worker's warnings, and figures from a GPU pass for the kernels' unless they say otherwise."""
-    obstacle = device.type == "cuda" and is_ours(trial.contender) and triton_obstacle(device)
+    is_geometry = trial.case.workload in GEOMETRY
+    obstacle = device.type == "cuda" and is_ours(trial.contender) and triton_obstacle(device, is_geometry)
     return f"the PyTorch fallback ran: {obstacle}" if obstacle else ""
 
 

@@ -54,7 +54,7 @@ def test_scratch_is_at_most_twice_the_inputs(monkeypatch, name, shape, dtype):
     launches = []
     monkeypatch.setattr(device, "launch", lambda kernel, *_, **__: launches.append(kernel))
     monkeypatch.setattr(device, "card", lambda _: device.Card(capability=90, processors=132))
-    monkeypatch.setattr("pointattn.backend.triton_obstacle", lambda _: None)
+    monkeypatch.setattr("pointattn.backend.triton_obstacle", lambda *_: None)
     monkeypatch.setattr("pointattn.ops.operator.is_intercepted", lambda _: False)
     clouds, heads, queries, points, width = shape
     with torch.device("meta"):
