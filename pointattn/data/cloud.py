@@ -128,7 +128,7 @@ def miscounted(declared: int, held: str) -> ValueError:
 def check_points_held(declared: int, held: int) -> None:
     """Raise unless a file holds as many points as its header says."""
     if held < declared:
-        raise ValueError(f"it is cut short: it holds {held:,} of its {declared:,} points")
+        raise ValueError(f"it is damaged or cut short: it holds {held:,} of its {declared:,} points")
     if held > declared:
         raise ValueError(
             f"its header counts {declared:,} points, but it holds {held:,}: repair the count, or export the file again"

@@ -12,7 +12,7 @@ from pointattn.data.terrain import WINDOWS, occupied_cells, terrain_levels
 from pointattn.data.units import local_metres
 
 HEIGHTS = len(WINDOWS) + 1
-MAX_HEIGHT = 300.0
+MAX_HEIGHT, NOISE_REACH = 300.0, 10.0
 MAX_EXTENT = 1e8
 
 # The columns of a file behind each optional input, and the number of features made of them. Zeros mean "unknown".
@@ -64,15 +64,18 @@ def make_scene(cloud: Points, fields: Sequence[str], units: str | None = None, *
     xyz = local_metres(cloud, units)
     if (reach := max(xyz.max(), -xyz.min())) > MAX_EXTENT:
         raise ValueError(f"{cloud.path} has a point {reach:.3g} m from the others, and the limit is {MAX_EXTENT:.0e} m")
+    bottoms, tops = surface_heights(xyz) if find_noise else (xyz[:, 2], xyz[:, 2])
+    # Noise stays among the inputs, so that it is labelled, but from far away it would sway a small block.
+    xyz[:, 2] = xyz[:, 2].clip(tops[np.isfinite(tops)].min() - NOISE_REACH, tops.max() + NOISE_REACH)
     cells, cell_of_point = occupied_cells(xyz)
     features = np.zeros((len(xyz), feature_count(fields)), np.float16)
-    bottoms, tops = surface_heights(xyz) if find_noise else (xyz[:, 2], xyz[:, 2])
     for channel, level in enumerate(terrain_levels(bottoms, cells, cell_of_point).T):
         features[:, channel] = np.clip(xyz[:, 2] - level[cell_of_point], 0, MAX_HEIGHT)
     # The depth below the top tells a wall under its roof from a bush of the same height.
     top = np.full(len(cells), -np.inf)
     np.maximum.at(top, cell_of_point, tops)
     features[:, HEIGHTS - 1] = np.clip(top[cell_of_point] - xyz[:, 2], 0, MAX_HEIGHT)
+    del bottoms, tops
     present = fields_of(cloud)
     for field, channels in field_channels(fields).items():
         if field in present:

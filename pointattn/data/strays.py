@@ -4,6 +4,8 @@ Real things join up into large bodies, and noise comes singly or in small clumps
 labelled like any other, so mistaking a real point for noise costs little.
 """
 
+from collections.abc import Callable
+
 import numpy as np
 import pandas as pd
 from scipy.sparse import coo_array
@@ -29,7 +31,9 @@ GAP, SLOPE, COVERED_SLOPE = 2, 0.15, 0.05
 # A surface is closed if its nearest columns lie within this radius and this range of heights, and if at most this
 # share of the points in a square of this side lies below it.
 CLOSED_RADIUS, CLOSED_RANGE, CLOSED_SHARE, CLOSED_SIDE = 3, 1.5, 0.12, 24
+# A floor is noise after all if more than this share of it lies under closed surfaces.
 MAX_HIDDEN_SHARE = 0.25
+SLAB_VOXELS, QUERY_POINTS = 2**19, 2**16
 
 
 def surface_heights(xyz: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -46,7 +50,7 @@ def surface_heights(xyz: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     low, surface = _find_low_noise(scaled)
     raised = z.copy()
     raised[low] = surface * width
-    footprint = _join(scaled / CANOPY_VOXEL)[1]
+    footprint = _join(scaled, CANOPY_VOXEL)[1]
     return raised, np.where(footprint >= min(CANOPY_COLUMNS, footprint.max()), z, -np.inf)
 
 
@@ -59,33 +63,34 @@ def _column_width(xyz: np.ndarray) -> float:
 
 def _find_low_noise(xyz: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The rows of the low noise among points given in column widths, and the height of the surface above each."""
-    body, footprint = _join(xyz / SURFACE_VOXEL)
+    body, footprint = _join(xyz, SURFACE_VOXEL)
     in_surface = footprint >= SURFACE_COLUMNS
     rows, nothing = np.flatnonzero(~in_surface), (np.zeros(0, int), np.zeros(0))
     if len(rows) in (0, len(xyz)):
         return nothing
     bottoms = _lowest_of_columns(xyz, np.flatnonzero(in_surface), 1)
-    distances, heights = _nearest(xyz[rows], xyz[bottoms])
-    below = _rise(xyz[rows], heights) < -DEPTH
-    rows, distances, heights = rows[below], distances[below], heights[below]
+    nearest = _finder(xyz[bottoms])
+    parts = np.array_split(rows, 1 + len(rows) // QUERY_POINTS)
+    rows = np.concatenate([part[_rise(xyz[part], nearest(xyz[part])[1]) < -DEPTH] for part in parts])
     if not len(rows):
         return nothing
+    distances, heights = nearest(xyz[rows])
     points, hidden = xyz[rows], _under_closed_surface(xyz, rows, distances, heights)
 
     # Alleys between roofs, and the floor of a wood, are level with the nearest ground.
     lowest = _lowest_of_columns(xyz, bottoms, GROUND_SIDE)
-    ground_distances, ground_heights = _nearest(points, xyz[bottoms[np.isin(body[bottoms], body[lowest])]])
+    ground_distances, ground_heights = _finder(xyz[bottoms[np.isin(body[bottoms], body[lowest])]])(points)
     rise, away = _rise(points, ground_heights), np.maximum(ground_distances[:, 0] - GAP, 0)
     hidden &= (rise < -DEPTH - COVERED_SLOPE * away) | (rise > RISE + COVERED_SLOPE * away)
     sunk = rise < -DEPTH - SLOPE * away
 
     # Water and sparse ground may lie lower still, but they form wide floors.
-    floor, footprint = _join(points / FLOOR_VOXEL)
+    floor, footprint = _join(points, FLOOR_VOXEL)
     hidden_share = (np.bincount(floor, hidden) / np.bincount(floor))[floor]
     on_floor = (footprint >= FLOOR_COLUMNS) & (hidden_share <= MAX_HIDDEN_SHARE)
 
     # A ramp makes a deck count as ground, and pulses pass through its gaps to the level of the land all around.
-    _, land = _nearest(points, xyz[_lowest_of_columns(xyz, bottoms, CLOSED_SIDE)])
+    _, land = _finder(xyz[_lowest_of_columns(xyz, bottoms, CLOSED_SIDE)])(points)
     on_land = ((np.abs(land - points[:, 2:]) < 2 * DEPTH).mean(axis=1) > 0.5) & (rise < -RISE)
 
     noise = (hidden | (sunk & ~on_floor)) & ~on_land
@@ -100,11 +105,15 @@ def _under_closed_surface(xyz: np.ndarray, rows: np.ndarray, distances: np.ndarr
     return (distances[:, -1] < CLOSED_RADIUS) & (height_range < CLOSED_RANGE) & (share_below < CLOSED_SHARE)
 
 
-def _nearest(xyz: np.ndarray, bottoms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The distances and heights, (points, near), of the `bottoms` that are nearest on the map."""
-    ranks = range(1, 1 + min(NEAR_COLUMNS, len(bottoms)))
-    distances, near = cKDTree(bottoms[:, :2], balanced_tree=False).query(xyz[:, :2], ranks)
-    return distances, bottoms[near, 2]
+def _finder(bottoms: np.ndarray) -> Callable[[np.ndarray], tuple[np.ndarray, np.ndarray]]:
+    """A function from points to the distances and heights, (points, near), of the `bottoms` nearest on the map."""
+    tree = cKDTree(bottoms[:, :2], balanced_tree=False)
+
+    def nearest(xyz: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        distances, near = tree.query(xyz[:, :2], range(1, 1 + min(NEAR_COLUMNS, len(bottoms))))
+        return distances, bottoms[near, 2]
+
+    return nearest
 
 
 def _rise(xyz: np.ndarray, heights: np.ndarray) -> np.ndarray:
@@ -123,15 +132,25 @@ def _lowest_of_columns(xyz: np.ndarray, rows: np.ndarray, width: float) -> np.nd
     return chosen
 
 
-def _join(xyz: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Join the unit voxels that hold points and touch. For each point, its group and how many columns that covers."""
-    columns, column_of_point = occupied_cells(xyz)
-    level = np.floor(xyz[:, 2] - np.floor(xyz[:, 2].min())).astype(np.int64)
-    voxel_of_point, keys = pd.factorize(level * len(columns) + column_of_point)
+def _join(xyz: np.ndarray, voxel: tuple[float, float, float]) -> tuple[np.ndarray, np.ndarray]:
+    """Join the voxels that hold points and touch. For each point, its body and how many columns that covers."""
+    columns, keys = occupied_cells(xyz[:, :2] / voxel[:2])
+    keys += (np.floor(xyz[:, 2] / voxel[2]) - np.floor(xyz[:, 2].min() / voxel[2])).astype(np.int64) * len(columns)
+    voxel_of_point, keys = pd.factorize(keys)
     level, column = np.divmod(keys, len(columns))
-    tree = cKDTree(np.column_stack([columns[column], level]), balanced_tree=False, compact_nodes=False)
-    pairs = tree.query_pairs(1, p=np.inf, output_type="ndarray")
-    links = coo_array((np.ones(len(pairs), bool), tuple(pairs.T)), shape=(len(keys), len(keys)))
-    group = connected_components(links, directed=False)[1].astype(np.int64)
-    footprint = np.bincount(pd.unique(group * len(columns) + column) // len(columns))
-    return group[voxel_of_point], footprint[group][voxel_of_point]
+    body = _connect(columns, column, level)
+    footprint = np.bincount(pd.unique(body.astype(np.int64) * len(columns) + column) // len(columns))
+    return body[voxel_of_point], footprint[body].astype(np.int32)[voxel_of_point]
+
+
+def _connect(columns: np.ndarray, column: np.ndarray, level: np.ndarray) -> np.ndarray:
+    """Each voxel's body. The touching pairs take much memory, so they are found for one slab of voxels at a time."""
+    body, x = np.arange(len(column), dtype=np.int32), columns[column, 0]
+    edges = np.unique(np.quantile(x, np.linspace(0, 1, 2 + len(x) // SLAB_VOXELS), method="lower"))
+    for low, high in zip(edges, edges[1:] if len(edges) > 1 else edges, strict=False):
+        rows = np.flatnonzero((low <= x) & (x <= high))  # slabs share their edges, which joins bodies across them
+        tree = cKDTree(np.column_stack([columns[column[rows]], level[rows]]), balanced_tree=False, compact_nodes=False)
+        pairs = body[rows][tree.query_pairs(1, p=np.inf, output_type="ndarray")]
+        links = coo_array((np.ones(len(pairs), bool), tuple(pairs.T)), shape=(len(body), len(body)))
+        body = connected_components(links, directed=False)[1][body]
+    return body

@@ -13,7 +13,7 @@ def misalign(xyz: np.ndarray, features: np.ndarray, density: float, random: np.r
     """Deal a block's points out to strips and shift those. It changes `xyz` and the heights among `features`."""
     size = min(1.0, (AIRBORNE_DENSITY / density) ** 0.5)
     count = random.integers(2, MAX_STRIPS + 1)
-    shifts = random.uniform(-1, 1, (count, 3)) * random.uniform(0.2, 1) * MAX_SHIFT * size
+    shifts = random.uniform(-1, 1, (count, 3)) * random.uniform(0.4, 1) * MAX_SHIFT * size
     jitter = random.uniform(0, MAX_JITTER) * size
     moves = shifts[random.choice(count, len(xyz), p=random.dirichlet(np.full(count, 4)))]
     moves += random.normal(0, jitter, moves.shape)

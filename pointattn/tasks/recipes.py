@@ -22,6 +22,8 @@ SMALL_NETWORKS: dict[str, tuple[dict[str, Any], int]] = {
     "sca": ({"width": 32}, 1600),
     "scaa": ({"width": 32}, 1600),
 }
+# Blocks that imitate flight strips are harder, and without more steps they would cost accuracy on clean tiles.
+STRIP_STEPS = 1.5
 
 
 @dataclass(frozen=True)
@@ -49,7 +51,7 @@ class Recipe:
     options: dict[str, Any] = field(default_factory=dict)
 
 
-def choose_recipe(name: str, model: str, task: str, options: dict[str, Any], **changes: Any) -> Recipe:
+def choose_recipe(name: str, model: str, task: str, options: dict[str, Any], strips: bool, **changes: Any) -> Recipe:
     """A named recipe for a model and task, with those of the user's changes that are not None."""
     if name not in RECIPES:
         raise ValueError(f"recipe must be one of {', '.join(RECIPES)}; got {name!r}")
@@ -61,6 +63,8 @@ def choose_recipe(name: str, model: str, task: str, options: dict[str, Any], **c
             raise ValueError("give steps or epochs, not both")
         changes["steps"] = None
     base = _named_recipe(name, model, task)
+    if strips and name == "small" and base.steps:
+        base = replace(base, steps=round(base.steps * STRIP_STEPS))
     recipe = replace(base, options=base.options | options, **changes)
     # BatchNorm over whole shapes needs two of them.
     check_range("batch size", recipe.batch_size, 1 if task == "segmentation" else 2, MAX_BATCH_POINTS // MIN_POINTS)

@@ -76,17 +76,16 @@ def train(
     task = shapes.task if shapes else "segmentation"
     name = recipe or ("full" if target.type == "cuda" else "small")
     changes = {"steps": steps, "epochs": epochs, "batch_size": batch_size, "points": points}
-    plan = choose_recipe(name, model, task, dict(options or {}), learning_rate=learning_rate, **changes)
+    robust = not shapes and _is_robust(out)
+    plan = choose_recipe(name, model, task, dict(options or {}), robust, learning_rate=learning_rate, **changes)
 
     sampling: dict[str, Any] = {"points": plan.points, "validation": validation, "seed": seed}
     settings: dict[str, Any] = {"validation": validation, "seed": seed, "devices": devices}
     if shapes:
         problem = shape_problem(shapes, fields, plan.balanced, **sampling)
     else:
-        settings["robust"] = _is_robust(out)
-        problem = scene_problem(
-            paths, parsed, fields, units, density, columns=columns, robust=settings["robust"], **sampling
-        )
+        settings["robust"] = robust
+        problem = scene_problem(paths, parsed, fields, units, density, columns=columns, robust=robust, **sampling)
     plan = replace(plan, points=problem.samples.points, steps=count_steps(plan, problem.samples.per_epoch, devices))
     config = _configure(model, task, problem, plan, **settings)
     with _claim_folder(out, config), torch.random.fork_rng(devices=[]):

@@ -71,3 +71,11 @@ def test_an_alley_between_roofs_stays_terrain():
     alley = (np.abs(xyz[:, 0] - 20) < 0.4) & (np.abs(xyz[:, 1] - 20) < 1)
     xyz[(np.abs(xyz[:, :2] - 20) < 10).all(axis=1) & ~alley, 2] += 8
     assert (surface_heights(xyz)[0] == xyz[:, 2])[alley].all()
+
+
+def test_working_in_parts_changes_nothing(monkeypatch):
+    xyz = with_noise(*village(count=13_500), (-20, 20))[0] - ORIGIN
+    whole = surface_heights(xyz)
+    monkeypatch.setattr("pointattn.data.strays.SLAB_VOXELS", 200)
+    monkeypatch.setattr("pointattn.data.strays.QUERY_POINTS", 200)
+    np.testing.assert_array_equal(surface_heights(xyz), whole)

@@ -64,3 +64,11 @@ def test_a_finished_run_is_recognised_and_left_as_it_is(tmp_path, capsys):
     tasks.train(HERE / "tile.laz", folder, **TRAINING)
     assert "already holds this training" in capsys.readouterr().err
     assert (folder / "config.json").read_bytes() == (HERE / "finished_v1" / "config.json").read_bytes()
+
+
+def test_a_stored_training_of_the_default_length_keeps_that_length(tmp_path):
+    folder = shutil.copytree(HERE / "finished_v1", tmp_path / "run")
+    config = json.loads((folder / "config.json").read_text())
+    config["training"]["steps"] = 1600
+    (folder / "config.json").write_text(json.dumps(config))
+    assert tasks.train(HERE / "tile.laz", folder, **TRAINING | {"steps": None}).config.training["steps"] == 1600

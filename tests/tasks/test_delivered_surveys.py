@@ -61,7 +61,7 @@ def test_a_file_of_noise_alone_passes_through(tmp_path, run):
     assert (tmp_path / "b.las").read_bytes() == path.read_bytes()
 
 
-@pytest.mark.parametrize(("heights", "clump"), [((-8, -1), 1), ((-70, 100), 1), ((-20, 20), 6)])
+@pytest.mark.parametrize(("heights", "clump"), [((-8, -1), 1), ((-70, 100), 1), ((-70, 100), 6), ((-20, 20), 6)])
 def test_unmarked_noise_costs_the_real_points_little(tmp_path, run, heights, clump):
     clean = tasks.evaluate(run, write_las(tmp_path / "a.las", XYZ, CODES))
     noisy = tasks.evaluate(run, write_las(tmp_path / "b.las", *with_noise(XYZ, CODES, heights, clump)))
@@ -80,7 +80,7 @@ def test_training_sees_layers_whose_heights_agree_with_them(monkeypatch, density
     samples = SceneSamples([plane], [0 * CODES], [], points=256, density=density, validation=0, seed=0)
     blocks = [samples[number] for number in range(40)]
     layered = [block for block in blocks if block["xyz"][:, 2].any()]
-    assert 4 < len(layered) < 20
+    assert 6 < len(layered) < 22
     assert most / 3 < max(np.ptp(block["xyz"][:, 2].numpy()) for block in layered) < most
     for block in layered:
         order = block["xyz"][:, 2].argsort()
