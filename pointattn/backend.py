@@ -1,6 +1,7 @@
 """Which implementation runs: the user's choice, and what `auto` makes of this machine."""
 
 import functools
+import re
 import threading
 import warnings
 from collections.abc import Iterator
@@ -21,6 +22,19 @@ _GEOMETRY_FAMILIES = ("sampling", "search", "grouping")
 
 # A ContextVar would break torch.compile(fullgraph=True).
 _choice = threading.local()
+
+
+def choose_device(name: str | None) -> torch.device:
+    """The named device, or else the first GPU if there is one."""
+    if name in (None, "auto"):
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cpu":
+        return torch.device("cpu")
+    if not (match := re.fullmatch(r"cuda(?::(\d+))?", name)):
+        raise ValueError(f"device must be auto, cpu, cuda or cuda:INDEX; got {name!r}")
+    if (index := int(match[1] or 0)) >= torch.cuda.device_count():
+        raise ValueError(f"there is no {name}: PyTorch sees {torch.cuda.device_count()} GPUs")
+    return torch.device("cuda", index)
 
 
 def current_backend() -> str:

@@ -12,8 +12,8 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import FuncFormatter, LogLocator, NullLocator
 
-from pointattn.files import atomic_path
-from pointattn.lettering import literal_text
+from pointattn.output.files import atomic_path
+from pointattn.output.lettering import literal_text
 from pointattn.profiling import summary
 from pointattn.profiling.results import (
     FAILED,

@@ -18,19 +18,6 @@ FALLBACK = "the PyTorch fallback"
 _PACKAGES = {"cpu": ("numba", "fpsample", "pykdtree"), "cuda": ("triton",)}
 
 
-def choose_device(name: str | None) -> torch.device:
-    """The named device, or else the first GPU if there is one."""
-    if name in (None, "auto"):
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if name == "cpu":
-        return torch.device("cpu")
-    if not (match := re.fullmatch(r"cuda(?::(\d+))?", name)):
-        raise ValueError(f"device must be auto, cpu, cuda or cuda:INDEX; got {name!r}")
-    if (index := int(match[1] or 0)) >= torch.cuda.device_count():
-        raise ValueError(f"there is no {name}: PyTorch sees {torch.cuda.device_count()} GPUs")
-    return torch.device("cuda", index)
-
-
 def describe(device: torch.device, threads: int | None = None) -> dict[str, str]:
     """Hardware, versions, and the precision of PyTorch's float32 matrix products."""
     model = _find("/proc/cpuinfo", r"model name\s*: (.*)") or platform.processor() or platform.machine()

@@ -14,8 +14,8 @@ import torch
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeElapsedColumn
 
-from pointattn.files import atomic_path, make_writable_folder
-from pointattn.profiling import charts, clouds, machine, tables
+from pointattn.output.files import atomic_path, make_writable_folder
+from pointattn.profiling import charts, coordinates, machine, tables
 from pointattn.profiling.results import Results, read_json, write_csv, write_json
 from pointattn.profiling.runner import Limits, Runner
 from pointattn.profiling.trial import COLD, Contest, Site
@@ -60,7 +60,7 @@ def collect(
 
             # A pack holds clouds above its mean, and a cold start goes on to twice its size.
             largest = max(trial.case.points * (2 if trial.case.packed or trial.mode == COLD else 1) for trial in trials)
-            clouds.store_cloud(read_cloud(cloud).xyz, largest, site.cloud)
+            coordinates.store_cloud(read_cloud(cloud).xyz, largest, site.cloud)
         make_writable_folder(out)
         console.print(f"Running {len(trials)} trials on {results.machine['hardware']}.", markup=False, soft_wrap=True)
         columns = BarColumn(), MofNCompleteColumn(), TimeElapsedColumn(), TextColumn("{task.description}")

@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
 from typing import Any, get_origin
 
-from pointattn.files import atomic_path
+from pointattn.output.files import atomic_path
 from pointattn.profiling.machine import FALLBACK, FULL_PRECISION
 from pointattn.profiling.trial import OURS, Case, Trial, is_ours
 

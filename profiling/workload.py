@@ -13,7 +13,7 @@ from torch import Tensor
 
 from pointattn import Packing, use_backend
 from pointattn.backend import BACKENDS
-from pointattn.profiling import clouds, machine
+from pointattn.profiling import coordinates, machine
 from pointattn.profiling.trial import DTYPES, OURS, Case, Site, Trial
 
 EAGER = "eager"
@@ -49,7 +49,7 @@ class Inputs:
         return torch.rand(self.rows, device=self.device, requires_grad=True)
 
     def xyz(self) -> Tensor:
-        return torch.tensor(clouds.blocks(self.lengths, self.cloud), device=self.device).reshape(*self.rows, 3)
+        return torch.tensor(coordinates.blocks(self.lengths, self.cloud), device=self.device).reshape(*self.rows, 3)
 
     def sample_xyz(self, count: int) -> Tensor:
         """(batch, count, 3): evenly spaced rows of each cloud."""

@@ -72,7 +72,7 @@ def test_help_does_not_load_pytorch():
 
 def test_sigterm_during_a_write_leaves_nothing(tmp_path):
     script = f"""
-from pointattn.files import atomic_path
+from pointattn.output.files import atomic_path
 
 def command():
     with atomic_path({str(tmp_path / "a.laz")!r}) as partial:

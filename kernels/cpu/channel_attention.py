@@ -19,7 +19,6 @@ from pointattn.kernels.cpu.channel_products import (
     step_rows,
     take_buffers,
 )
-from pointattn.kernels.cpu.clouds import cloud_span
 from pointattn.kernels.cpu.compiler import inline, jit
 from pointattn.kernels.cpu.exponentials import exp2
 from pointattn.kernels.cpu.features import adjacent
@@ -27,6 +26,7 @@ from pointattn.kernels.cpu.grid import Grid, at_head, begin_turn, block_rows, fi
 from pointattn.kernels.cpu.launch import Kernel, join
 from pointattn.kernels.cpu.pointers import Pointer
 from pointattn.kernels.cpu.records import elements, is_given, size, stride
+from pointattn.kernels.cpu.spans import cloud_span
 from pointattn.kernels.cpu.tiles import fill, floats, load_rows, row_width, rows_to_lanes, sum_each_vector
 from pointattn.kernels.cpu.vectors import (
     LANES,

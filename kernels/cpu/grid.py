@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from torch import Tensor
 
-from pointattn.kernels.cpu.clouds import Span, cloud_span, count_clouds, longest_cloud
 from pointattn.kernels.cpu.compiler import inline, jit
 from pointattn.kernels.cpu.launch import Worker, await_turn, count_threads, pass_turn, take_turns, tasks
 from pointattn.kernels.cpu.pointers import Pointer
 from pointattn.kernels.cpu.records import size
+from pointattn.kernels.cpu.spans import Span, cloud_span, count_clouds, longest_cloud
 
 WHOLE_CLOUD = 2**40  # as the rows of a block
 _BLOCK_UNIT = 64

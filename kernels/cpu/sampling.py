@@ -9,11 +9,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pointattn.kernels.cpu.clouds import cloud_span, count_clouds, longest_cloud, offset_of
 from pointattn.kernels.cpu.compiler import inline, jit
 from pointattn.kernels.cpu.launch import BAD_BOUNDS, Kernel, Worker, fail, join, take, tasks
 from pointattn.kernels.cpu.pointers import Pointer
 from pointattn.kernels.cpu.records import elements, stride
+from pointattn.kernels.cpu.spans import cloud_span, count_clouds, longest_cloud, offset_of
 from pointattn.kernels.cpu.tree import (
     BUILD_SCRATCH,
     MOST_LEVELS,

@@ -7,7 +7,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from pointattn.kernels.cpu.clouds import cloud_span, count_clouds, longest_cloud, offset_of
 from pointattn.kernels.cpu.compiler import inline
 from pointattn.kernels.cpu.launch import (
     BAD_BOUNDS,
@@ -24,6 +23,7 @@ from pointattn.kernels.cpu.launch import (
 from pointattn.kernels.cpu.pointers import Pointer
 from pointattn.kernels.cpu.ranking import SCAN_POINTS, Best, scan_ball, search_tree, take_best
 from pointattn.kernels.cpu.records import elements, is_given, size
+from pointattn.kernels.cpu.spans import cloud_span, count_clouds, longest_cloud, offset_of
 from pointattn.kernels.cpu.tree import BUILD_SCRATCH, Tree, as_batch, build, point_at, room_for, tree_at
 from pointattn.kernels.cpu.vectors import LANES, load, resize, square_root, store_first, where
 

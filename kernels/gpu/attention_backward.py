@@ -11,7 +11,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pointattn.kernels.gpu.clouds import Segment, at_least_once, emptied_if, find_work
 from pointattn.kernels.gpu.merge import empty_partials, merge
 from pointattn.kernels.gpu.plan import plan_engine
 from pointattn.kernels.gpu.presplit import load_streamed
@@ -31,6 +30,7 @@ from pointattn.kernels.gpu.score_tile import (
     score_tile,
     sides,
 )
+from pointattn.kernels.gpu.segments import Segment, at_least_once, emptied_if, find_work
 from pointattn.kernels.gpu.views import (
     Column,
     View,

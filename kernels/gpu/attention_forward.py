@@ -5,7 +5,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pointattn.kernels.gpu.clouds import Segment, at_head, at_least_once, find_work
 from pointattn.kernels.gpu.merge import empty_partials, merge
 from pointattn.kernels.gpu.plan import plan_engine
 from pointattn.kernels.gpu.presplit import load_streamed
@@ -26,6 +25,7 @@ from pointattn.kernels.gpu.score_tile import (
     sides,
     softmax_step,
 )
+from pointattn.kernels.gpu.segments import Segment, at_head, at_least_once, find_work
 from pointattn.kernels.gpu.views import (
     Column,
     View,

@@ -11,7 +11,9 @@ from torch import Tensor
 
 from pointattn.interfaces import Mix
 from pointattn.kernels.gpu import device
-from pointattn.kernels.gpu.clouds import (
+from pointattn.kernels.gpu.merge import count_splits
+from pointattn.kernels.gpu.products import narrow, precision, product
+from pointattn.kernels.gpu.segments import (
     Clouds,
     Segment,
     at_least_once,
@@ -22,8 +24,6 @@ from pointattn.kernels.gpu.clouds import (
     segment_of,
     split_range,
 )
-from pointattn.kernels.gpu.merge import count_splits
-from pointattn.kernels.gpu.products import narrow, precision, product
 from pointattn.kernels.gpu.tiles import tiles_for
 from pointattn.kernels.gpu.views import View, load_block, store_block, view
 

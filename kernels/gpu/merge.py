@@ -6,9 +6,9 @@ import triton.language as tl
 from torch import Tensor
 
 from pointattn.kernels.gpu import device
-from pointattn.kernels.gpu.clouds import Clouds, at_head, clouds_of, count_tiles, find_tile
 from pointattn.kernels.gpu.products import added, scaled
 from pointattn.kernels.gpu.score_tile import MASKED, inverse_or_zero, log_sum_exp, safe_shift
+from pointattn.kernels.gpu.segments import Clouds, at_head, clouds_of, count_tiles, find_tile
 from pointattn.kernels.gpu.views import (
     Column,
     View,

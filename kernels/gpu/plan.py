@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from pointattn.kernels.gpu import device
-from pointattn.kernels.gpu.clouds import count_tiles
 from pointattn.kernels.gpu.merge import count_splits
 from pointattn.kernels.gpu.presplit import presplit
 from pointattn.kernels.gpu.products import precision
+from pointattn.kernels.gpu.segments import count_tiles
 from pointattn.kernels.gpu.tiles import Tiles, has_tiles, tiles_for
 from pointattn.kernels.gpu.views import view
 from pointattn.scores import Scores, count_clouds

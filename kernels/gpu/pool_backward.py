@@ -14,7 +14,6 @@ import triton.language as tl
 from torch import Tensor
 
 from pointattn.kernels.gpu.attention_backward import Upstream, score_gradients
-from pointattn.kernels.gpu.clouds import Segment, at_least_once, find_work
 from pointattn.kernels.gpu.merge import empty_partials, merge
 from pointattn.kernels.gpu.plan import plan_for, plan_one_tile
 from pointattn.kernels.gpu.products import add_product, inner_products, narrow, row_dots, scaled
@@ -28,6 +27,7 @@ from pointattn.kernels.gpu.score_tile import (
     mask_last_tile,
     sides,
 )
+from pointattn.kernels.gpu.segments import Segment, at_least_once, find_work
 from pointattn.kernels.gpu.views import (
     Column,
     View,

@@ -6,7 +6,6 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pointattn.kernels.gpu.clouds import Segment, at_least_once, find_work
 from pointattn.kernels.gpu.merge import empty_partials, merge
 from pointattn.kernels.gpu.plan import Plan, plan_for, plan_one_tile
 from pointattn.kernels.gpu.products import add_product, narrow, scaled
@@ -23,6 +22,7 @@ from pointattn.kernels.gpu.score_tile import (
     sides,
     softmax_step,
 )
+from pointattn.kernels.gpu.segments import Segment, at_least_once, find_work
 from pointattn.kernels.gpu.views import (
     Column,
     View,

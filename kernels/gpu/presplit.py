@@ -8,8 +8,8 @@ import triton.language as tl
 from torch import Tensor
 
 from pointattn.kernels.gpu import device
-from pointattn.kernels.gpu.clouds import Clouds, Segment, clouds_of, count_tiles, find_tile
 from pointattn.kernels.gpu.products import to_halves
+from pointattn.kernels.gpu.segments import Clouds, Segment, clouds_of, count_tiles, find_tile
 from pointattn.kernels.gpu.views import View, load_along, load_tile, store_column, store_tile, view
 from pointattn.scores import empty_statistic
 

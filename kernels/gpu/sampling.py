@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pointattn.kernels.gpu import device, spatial
-from pointattn.kernels.gpu.clouds import Clouds, clouds_of
+from pointattn.kernels.gpu.segments import Clouds, clouds_of
 from pointattn.kernels.gpu.spatial import (
     INF,
     NO_ROW,

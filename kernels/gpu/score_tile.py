@@ -7,8 +7,8 @@ import triton.language as tl
 from torch import Tensor
 
 from pointattn import scores as host
-from pointattn.kernels.gpu.clouds import Clouds, Segment, at_head, clouds_of
 from pointattn.kernels.gpu.products import inner_products
+from pointattn.kernels.gpu.segments import Clouds, Segment, at_head, clouds_of
 from pointattn.kernels.gpu.views import Column, load_along, view
 
 LOG2E = tl.constexpr(host.LOG2E)

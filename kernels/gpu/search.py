@@ -11,8 +11,8 @@ import triton.language as tl
 from torch import Tensor
 
 from pointattn.kernels.gpu import device, spatial
-from pointattn.kernels.gpu.clouds import Clouds
 from pointattn.kernels.gpu.ranking import merge_one, merge_tile, slot_ranks
+from pointattn.kernels.gpu.segments import Clouds
 from pointattn.kernels.gpu.spatial import (
     FAN,
     INF,

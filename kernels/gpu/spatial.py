@@ -14,7 +14,7 @@ import triton.language as tl
 from torch import Tensor
 
 from pointattn.kernels.gpu import device
-from pointattn.kernels.gpu.clouds import Clouds, clouds_of, count_tiles, decode, find_tile, segment_of
+from pointattn.kernels.gpu.segments import Clouds, clouds_of, count_tiles, decode, find_tile, segment_of
 from pointattn.scores import count_clouds
 
 FAN = tl.constexpr(32)

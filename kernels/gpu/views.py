@@ -12,8 +12,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from pointattn.kernels.gpu.clouds import Segment, decode, encode
 from pointattn.kernels.gpu.products import narrow, row_dots
+from pointattn.kernels.gpu.segments import Segment, decode, encode
 from pointattn.kernels.gpu.triton_internals import tensor_variant
 
 # Offsets are 64-bit up to a tile's first row, and 32-bit within it.

@@ -17,10 +17,11 @@ def doctor(
     ] = None,
 ) -> None:
     """Say which backend each operator uses here and why, and check its results against float64."""
+    from pointattn.backend import choose_device
     from pointattn.profiling import machine
     from pointattn.profiling.doctor import examine
 
-    place, screen = machine.choose_device(device), console()
+    place, screen = choose_device(device), console()
     for name, value in machine.describe(place).items():
         screen.print(Text(f"{name:10} {value}"))
     checks = []

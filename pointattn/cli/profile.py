@@ -85,7 +85,8 @@ def profile(
     ] = None,
 ) -> None:
     """Time the operators against their rivals, and write tables and charts of latency and memory against N."""
-    from pointattn.profiling import goals, machine, report, sweep
+    from pointattn.backend import choose_device
+    from pointattn.profiling import goals, report, sweep
     from pointattn.profiling.results import FAILED, NOT_MEASURED
     from pointattn.profiling.runner import Limits
     from pointattn.profiling.targets import targets_for
@@ -96,7 +97,7 @@ def profile(
         raise RuntimeError("pointattn profile needs Linux or macOS; on Windows, run it in WSL")
     if math.isnan((minutes or 0) + (memory or 0)):
         raise ValueError("--minutes and --memory must be numbers; got nan")
-    place = machine.choose_device(device)
+    place = choose_device(device)
     if unknown := [name for name in _split(model) if name not in NETWORKS]:
         raise ValueError(f"there is no model {unknown[0]!r}; choose from {', '.join(NETWORKS)}")
     workloads = sweep.choose_workloads([*_split(operators), *["modules"] * modules, *_split(model)])

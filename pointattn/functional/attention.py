@@ -14,7 +14,7 @@ from pointattn.ops.attention import attend
 from pointattn.packing import Packing
 from pointattn.position import Position
 from pointattn.reference import attention as reference
-from pointattn.reference.clouds import by_map, by_scores, join
+from pointattn.reference.per_cloud import by_map, by_scores, join
 from pointattn.scores import LOG2E, SCORE_TENSORS, Scores
 
 

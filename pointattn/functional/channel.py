@@ -16,7 +16,7 @@ from pointattn.ops.channel import attend, gram, matmul, mix
 from pointattn.ops.linear import apply_linear
 from pointattn.packing import Packing
 from pointattn.reference import channel as reference
-from pointattn.reference.clouds import by_cloud, join
+from pointattn.reference.per_cloud import by_cloud, join
 from pointattn.scores import sum_dtype
 
 # The Gram form trades three products over the points for three of channels x channels in every cloud, in float32

@@ -18,7 +18,7 @@ from pointattn.ops import supertokens as ops
 from pointattn.packing import Packing
 from pointattn.reference import supertokens as reference
 from pointattn.reference.attention import weighted_sum
-from pointattn.reference.clouds import Clouds, by_map, join
+from pointattn.reference.per_cloud import Clouds, by_map, join
 from pointattn.scores import SCORE_TENSORS, Scores
 
 DEFAULT_EPS = 1e-6

@@ -12,8 +12,8 @@ from matplotlib.colors import to_rgb
 from matplotlib.figure import Figure
 from matplotlib.patches import Patch
 
-from pointattn.files import atomic_path
-from pointattn.lettering import literal_text
+from pointattn.output.files import atomic_path
+from pointattn.output.lettering import literal_text
 
 MAX_PIXELS = 1200
 MAX_ANNOTATED_CLASSES, MAX_LEGEND_ROWS = 16, 32

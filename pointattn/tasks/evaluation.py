@@ -10,7 +10,7 @@ import torch
 from pointattn.data.classes import UNLABELLED, to_labels
 from pointattn.data.formats import Columns, PathLike, Paths, as_paths, find_clouds, read_cloud
 from pointattn.data.shapes import ShapeSet, holds_shapes, read_shapes
-from pointattn.files import make_writable_folder
+from pointattn.output.files import make_writable_folder
 from pointattn.tasks.charts import draw_confusion
 from pointattn.tasks.inference import DEFAULT_PASSES, MAX_PASSES, label_scene, label_shapes, points_to_label
 from pointattn.tasks.problems import class_codes
@@ -41,7 +41,7 @@ def evaluate(
     Returns:
         The content of scores.json. Scores are in per cent.
     """
-    from pointattn.tasks.scores import instance_iou, make_metrics, summarize  # torchmetrics is slow to import
+    from pointattn.tasks.metrics import instance_iou, make_metrics, summarize  # torchmetrics is slow to import
 
     check_range("passes", passes, 1, MAX_PASSES)
     paths, loaded = as_paths(data), load_run(run, device)

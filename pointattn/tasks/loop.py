@@ -26,12 +26,12 @@ from torchmetrics import MeanMetric
 from pointattn.data.classes import UNLABELLED
 from pointattn.data.scene_samples import Sample, SceneSamples
 from pointattn.data.shape_samples import ShapeSamples
-from pointattn.files import atomic_path
+from pointattn.output.files import atomic_path
 from pointattn.tasks.charts import draw_curves
 from pointattn.tasks.inference import classify
+from pointattn.tasks.metrics import make_metrics, summarize
 from pointattn.tasks.recipes import Recipe, make_optimizer
 from pointattn.tasks.run import CHECKPOINT, CURVES, HISTORY, RunConfig, uses_bfloat16
-from pointattn.tasks.scores import make_metrics, summarize
 
 ROUNDS, MIN_ROUND_STEPS, MAX_ROUND_STEPS = 12, 10, 1000
 MAX_WORKERS = 12

@@ -8,7 +8,7 @@ import numpy as np
 from pointattn.data.classes import UNLABELLED
 from pointattn.data.formats import Columns, PathLike, read_cloud
 from pointattn.data.units import local_metres
-from pointattn.files import atomic_path, make_writable_folder
+from pointattn.output.files import atomic_path, make_writable_folder
 from pointattn.tasks.charts import draw_top_view
 from pointattn.tasks.inference import DEFAULT_PASSES, MAX_PASSES, label_scene, points_to_label
 from pointattn.tasks.recipes import check_range

@@ -10,10 +10,10 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
 from pointattn import models
+from pointattn.backend import choose_device
 from pointattn.data.classes import Classes
 from pointattn.data.formats import PathLike
-from pointattn.files import atomic_path
-from pointattn.profiling.machine import choose_device
+from pointattn.output.files import atomic_path
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS, CHECKPOINT, HISTORY, CURVES = FILES = (

@@ -12,12 +12,12 @@ import filelock
 import torch
 
 from pointattn import models
+from pointattn.backend import choose_device
 from pointattn.data.classes import parse_classes
 from pointattn.data.formats import Columns, PathLike, Paths, as_paths
 from pointattn.data.shapes import holds_shapes, read_shapes
 from pointattn.data.units import report_assumed_metres
-from pointattn.files import make_writable_folder
-from pointattn.profiling.machine import choose_device
+from pointattn.output.files import make_writable_folder
 from pointattn.tasks.problems import Problem, scene_problem, shape_problem
 from pointattn.tasks.recipes import Recipe, check_range, choose_recipe, count_steps
 from pointattn.tasks.run import CHECKPOINT, FILES, WEIGHTS, Run, RunConfig, load_run, save_weights

@@ -111,7 +111,7 @@ def test_the_default_run_summarizes_attention_sampling_and_search(monkeypatch):
     [("cpu", "", (math.inf, 50)), ("cuda", "", (300, math.inf)), ("cpu", "--sizes 64", (math.inf, math.inf))],
 )
 def test_only_the_default_run_limits_its_time_unasked(monkeypatch, device, options, limits):
-    monkeypatch.setattr(report.machine, "choose_device", lambda _: torch.device(device))
+    monkeypatch.setattr("pointattn.backend.choose_device", lambda _: torch.device(device))
     monkeypatch.setattr(report.machine, "describe", lambda *_: {})
     monkeypatch.setattr(Limits, "of", lambda *_: Limits(1, 10**9))
     with mock.patch.object(report, "collect") as collect:

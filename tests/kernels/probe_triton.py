@@ -10,7 +10,7 @@ import triton.language as tl
 
 from pointattn import functional as F
 from pointattn import use_backend
-from pointattn.kernels.gpu import clouds, device, offline, relaunch
+from pointattn.kernels.gpu import device, offline, relaunch, segments
 from pointattn.kernels.gpu import triton_internals as internals
 
 
@@ -60,7 +60,7 @@ def variants():
     """For each kind of argument, pairs of our variant and Triton's key."""
     tensors = [torch.empty(128, dtype=dtype)[shift:] for dtype in (torch.half, torch.float) for shift in range(17)]
     numbers = [*range(-17, 66), *(2**power + step for power in (8, 30, 31, 32, 40) for step in (-1, 0, 1))]
-    encoded = [clouds.encode(number) for number in range(100)]
+    encoded = [segments.encode(number) for number in range(100)]
     cases = {
         "tensor": (map(internals.tensor_variant, tensors), [(x, 5) for x in tensors]),
         "integer": (map(internals.integer_variant, numbers), [(tensors[0], number) for number in numbers]),

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from pointattn.backend import BACKENDS
-from pointattn.profiling import clouds
+from pointattn.profiling import coordinates
 from pointattn.profiling.sweep import choose_workloads, largest_first, plan
 
 CPU, CUDA = torch.device("cpu"), torch.device("cuda", 0)
@@ -67,7 +67,7 @@ def test_groups_expand_without_repeats():
 
 @given(st.lists(st.integers(16, 300), min_size=1, max_size=4))
 def test_terrain_blocks_fill_the_unit_sphere(lengths):
-    for block in np.split(clouds.blocks(tuple(lengths), None), np.cumsum(lengths)[:-1]):
+    for block in np.split(coordinates.blocks(tuple(lengths), None), np.cumsum(lengths)[:-1]):
         assert np.linalg.norm(block, axis=1).max() == pytest.approx(1)
         assert np.abs(block.mean(axis=0)).max() < 1e-6
 
@@ -75,6 +75,6 @@ def test_terrain_blocks_fill_the_unit_sphere(lengths):
 @pytest.mark.parametrize("points", [100, 1000])
 def test_blocks_of_a_survey_keep_its_centimetres_and_never_repeat_a_point(tmp_path, points):
     survey = np.random.default_rng(0).uniform(0, 0.2, (300, 3)) + np.array([512_695, 6_841_948, 30])
-    clouds.store_cloud(survey, points, tmp_path / "xyz.npy")
-    block = clouds.blocks((points,), tmp_path / "xyz.npy")
+    coordinates.store_cloud(survey, points, tmp_path / "xyz.npy")
+    block = coordinates.blocks((points,), tmp_path / "xyz.npy")
     assert len(np.unique(block[:, :2], axis=0)) == points

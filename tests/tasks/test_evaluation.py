@@ -7,7 +7,7 @@ from matplotlib.image import imread
 
 from pointattn import tasks
 from pointattn.tasks.charts import draw_confusion
-from pointattn.tasks.scores import instance_iou, make_metrics, summarize
+from pointattn.tasks.metrics import instance_iou, make_metrics, summarize
 from tests.surveys import village, write_las
 
 

@@ -1,7 +1,7 @@
 import matplotlib
 from matplotlib.image import imread
 
-from pointattn import lettering
+from pointattn.output import lettering
 from pointattn.tasks.charts import draw_confusion
 
 

@@ -1,6 +1,6 @@
 import pytest
 
-from pointattn.files import atomic_path, make_writable_folder
+from pointattn.output.files import atomic_path, make_writable_folder
 from tests.support import run_python
 
 
@@ -45,7 +45,7 @@ def test_a_users_folder_of_a_similar_name_is_left_alone(tmp_path, name):
 
 
 def test_the_next_write_removes_what_a_killed_one_left_and_spares_a_running_one(tmp_path):
-    script = "import os, sys; from pointattn.files import atomic_path\n"
+    script = "import os, sys; from pointattn.output.files import atomic_path\n"
     script += "with atomic_path(sys.argv[1]) as partial: partial.write_text('ha'); os._exit(0)"
     run_python("-c", script, str(tmp_path / "a.laz"))
     (left,) = tmp_path.glob(".pointattn-partial-*/a.laz")
