@@ -5,16 +5,20 @@ import json
 from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, fields
 from pathlib import Path
-from typing import Any, get_origin
+from typing import Annotated, Any
+
+from annotated_types import Interval
 
 from pointattn.output.files import atomic_path
 from pointattn.profiling.machine import FALLBACK, FULL_PRECISION
-from pointattn.profiling.trial import OURS, Case, Trial, is_ours
+from pointattn.profiling.trial import OURS, Case, Count, Trial, is_ours
+from pointattn.validation import validated
 
 FORMAT = "pointattn-profile"
 FORMAT_VERSION = 2
 MAX_FILE_BYTES = 64 * 2**20
-_LARGEST_NUMBER = 1e100  # a chart's axis must be able to reach past it
+
+Figure = Annotated[float, Interval(ge=0, lt=1e100)]  # a chart's axis must be able to reach past it
 
 OK = "ok"
 OUT_OF_MEMORY = "out of memory"
@@ -40,20 +44,20 @@ class Measurement:
     contender: str
     mode: str
     status: str = OK
-    median_ms: float | None = None
-    low_ms: float | None = None
-    high_ms: float | None = None
-    calls: int | None = None
-    waiting: float | None = None
-    first_call_ms: float | None = None
-    peak_bytes: int | None = None
-    input_bytes: int | None = None
-    result_bytes: int | None = None
-    error: float | None = None
-    tflop_per_s: float | None = None
-    gb_per_s: float | None = None
-    launches: int | None = None
-    recompiled: int | None = None
+    median_ms: Figure | None = None
+    low_ms: Figure | None = None
+    high_ms: Figure | None = None
+    calls: Count | None = None
+    waiting: Figure | None = None
+    first_call_ms: Figure | None = None
+    peak_bytes: Count | None = None
+    input_bytes: Count | None = None
+    result_bytes: Count | None = None
+    error: Figure | None = None
+    tflop_per_s: Figure | None = None
+    gb_per_s: Figure | None = None
+    launches: Count | None = None
+    recompiled: Count | None = None
     note: str = ""
 
     @property
@@ -74,8 +78,8 @@ class Verdict:
     subject: str
     goal: str
     outcome: str
-    value: float | None = None
-    speedup_goal: float | None = None
+    value: Figure | None = None
+    speedup_goal: Figure | None = None
     found: str = ""
 
 
@@ -86,7 +90,7 @@ class Results:
     machine: dict[str, str]
     cloud: str
     interrupted: bool = False
-    ceilings: dict[str, float] = field(default_factory=dict)
+    ceilings: dict[str, Figure] = field(default_factory=dict)
     measurements: list[Measurement] = field(default_factory=list)
     verdicts: list[Verdict] = field(default_factory=list)
 
@@ -168,12 +172,7 @@ def read_json(path: Path) -> Results:
     if (version := content.pop("format_version", None)) not in (1, FORMAT_VERSION):
         raise ValueError(f"{path} has format version {version}, and this pointattn reads 1 to {FORMAT_VERSION}")
     try:
-        results = _build(Results, content)
-        results.measurements = [
-            _build(Measurement, each | {"case": _build(Case, each["case"])}) for each in content["measurements"]
-        ]
-        results.verdicts = [_build(Verdict, each) for each in content["verdicts"]]
-        results.ceilings = {name: float(value) for name, value in results.ceilings.items()}
+        results = validated(Results, content)
         if not results.measurements:
             raise ValueError("it holds no measurements")
         if any(each.case.points == 0 for each in results.measurements):
@@ -181,22 +180,10 @@ def read_json(path: Path) -> Results:
         if version == 1 and results.on_cpu:  # that release had no CPU kernels
             results.machine["backend"] = FALLBACK
         _ = results.provenance  # it needs the device and the hardware
-    except (KeyError, TypeError, ValueError) as error:
+    except (KeyError, ValueError) as error:
         cause = f"{error} is missing" if isinstance(error, KeyError) else error
         raise ValueError(f"{path} is damaged: {cause}") from error
     return results
-
-
-def _build(kind: Any, content: dict[str, Any]) -> Any:
-    record = kind(**content)
-    for each in fields(kind):
-        value = getattr(record, each.name)
-        allowed: Any = get_origin(each.type) if get_origin(each.type) in (list, dict) else each.type
-        if allowed == float | None:  # other JSON tools rewrite 2.0 as 2
-            allowed |= int
-        if not isinstance(value, allowed) or (isinstance(value, int | float) and not 0 <= value < _LARGEST_NUMBER):
-            raise ValueError(f"{each.name} cannot be {value!r}")
-    return record
 
 
 def _inert(value: Any) -> Any:

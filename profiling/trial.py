@@ -2,8 +2,12 @@
 
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Annotated
 
 import torch
+from annotated_types import Interval
+
+Count = Annotated[int, Interval(ge=0, lt=2**63)]
 
 OURS = "pointattn"
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
@@ -35,12 +39,12 @@ class Case:
     """A size is 0 where the workload has no such thing. Packed clouds hold `points` on average."""
 
     workload: str
-    batch: int
-    heads: int = 0
-    queries: int = 0
-    points: int = 0
-    width: int = 0
-    neighbors: int = 0
+    batch: Count
+    heads: Count = 0
+    queries: Count = 0
+    points: Count = 0
+    width: Count = 0
+    neighbors: Count = 0
     dtype: str = "float32"
     packed: bool = False
 
