@@ -4,32 +4,33 @@ import math
 import os
 import signal
 import time
-from types import FrameType
 from typing import NoReturn
 
 # An impatient second press, or a launcher that passes the first one on, must not cut the clean-up short.
 _CLEAN_UP_SECONDS = 1.0
-_RETRY_SECONDS = 0.05
-_CTRL_C_STATUS = 128 + signal.SIGINT
 
 
 class Interrupts:
-    """A signal handler that raises no exception inside an import, where PyTorch would abort or Python ignore it."""
+    """A signal handler. Before a command's work begins there is nothing to clean up, so it ends the process at once.
+
+    During the work it raises KeyboardInterrupt, so that partial files are removed and finished results are saved.
+    """
 
     def __init__(self) -> None:
+        self.status = 0
+        self._is_working = False
         self._raised_at = -math.inf
-        self.status = _CTRL_C_STATUS
 
-    def __call__(self, number: int, frame: FrameType | None) -> None:
-        if number == signal.SIGTERM:
-            self.status = 128 + number
-        importer = _outermost_importer(frame)
-        if importer and (importer.f_globals is globals() or importer.f_globals.get("__package__") == "pointattn.cli"):
-            _exit_interrupted(self.status)  # a command imports before it begins, so there is nothing to clean up
-        if importer and hasattr(signal, "setitimer"):
-            signal.signal(signal.SIGALRM, self)
-            signal.setitimer(signal.ITIMER_REAL, _RETRY_SECONDS)
-        elif time.monotonic() > self._raised_at + _CLEAN_UP_SECONDS:
+    def begin_work(self) -> None:
+        import torch  # noqa: F401  # PyTorch aborts the process if an exception interrupts its import
+
+        self._is_working = True
+
+    def __call__(self, number: int, _frame: object) -> None:
+        self.status = max(self.status, 128 + number)
+        if not self._is_working:
+            _exit_interrupted(self.status)
+        if time.monotonic() > self._raised_at + _CLEAN_UP_SECONDS:
             self._raised_at = time.monotonic()
             raise KeyboardInterrupt
 
@@ -42,25 +43,14 @@ def main() -> None:
     try:
         from pointattn.cli import app
 
-        app(prog_name="pointattn")
+        app(prog_name="pointattn", obj=interrupts.begin_work)
     except KeyboardInterrupt:
         _exit_interrupted(interrupts.status)
-    except SystemExit as stop:  # the commands report every interrupt as Ctrl-C
-        raise SystemExit(interrupts.status if stop.code == _CTRL_C_STATUS else stop.code) from None
+    except SystemExit as stop:  # a command cannot tell the two signals apart
+        raise SystemExit(stop.code and (interrupts.status or stop.code)) from None
     finally:  # the command is over, and an interrupted exit handler would print a traceback
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
-        if hasattr(signal, "setitimer"):
-            signal.setitimer(signal.ITIMER_REAL, 0)
-
-
-def _outermost_importer(frame: FrameType | None) -> FrameType | None:
-    importer = None
-    while frame is not None:
-        if frame.f_code.co_filename.startswith("<frozen importlib"):
-            importer = frame.f_back
-        frame = frame.f_back
-    return importer
 
 
 def _exit_interrupted(status: int) -> NoReturn:

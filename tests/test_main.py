@@ -26,8 +26,8 @@ def press_while_importing(wanted):
     sys.addaudithook(hook)
 
 def run(command):
-    from pointattn.cli import app
-    app.command("run")(command)
+    from pointattn.cli import Command, app
+    app.command("run", cls=Command)(command)
     sys.argv[1:] = ["run"]
     main()
 """
@@ -45,7 +45,7 @@ def test_ctrl_c_while_it_starts(module):
     assert outcome(f"press_while_importing({module!r}); main()", "doctor") == (130, "", "interrupted\n")
 
 
-def test_ctrl_c_waits_for_an_import_during_the_work_and_spares_the_clean_up(tmp_path):
+def test_ctrl_c_in_an_import_during_the_work_spares_the_clean_up(tmp_path):
     (tmp_path / "late.py").write_text("import signal; signal.raise_signal(signal.SIGINT); print('imported')")
     script = f"""
 def command():
@@ -58,7 +58,7 @@ def command():
         print("cleaned")
 run(command)
 """
-    assert outcome(script) == (128 + signal.SIGINT, "imported\ncleaned\n", "interrupted\n")
+    assert outcome(script) == (128 + signal.SIGINT, "cleaned\n", "interrupted\n")
 
 
 def test_ctrl_c_after_the_work_changes_nothing():

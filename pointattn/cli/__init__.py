@@ -1,8 +1,9 @@
 """The command line. Commands import what they need as their first step, so help needs no PyTorch and no extra."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand
 
 from pointattn.cli.doctor import doctor
 from pointattn.cli.errors import OneLineErrors
@@ -30,9 +31,14 @@ def _options(
     """Attention on point clouds: profile the operators, and train and apply the networks."""
 
 
-app.command()(profile)
-app.command()(plot)
-app.command()(doctor)
-app.command()(train)
-app.command()(evaluate)
-app.command()(predict)
+class Command(TyperCommand):
+    """Calls the context's `obj`, if there is one, once the arguments are parsed. `__main__` uses this for signals."""
+
+    def invoke(self, ctx: Any) -> Any:
+        if ctx.obj:
+            ctx.obj()
+        return super().invoke(ctx)
+
+
+for command in (profile, plot, doctor, train, evaluate, predict):
+    app.command(cls=Command)(command)
