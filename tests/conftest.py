@@ -1,5 +1,7 @@
 import importlib.util
+import multiprocessing
 import os
+import sys
 
 import pytest
 import torch
@@ -42,6 +44,21 @@ def nothing_is_small(monkeypatch):
     """Vector attention treats a test's few points as it would a large cloud."""
     monkeypatch.setattr("pointattn.nn.variants.vector._CPU_SMALL", 0)
     monkeypatch.setattr("pointattn.nn.variants.vector._GPU_SMALL", 0)
+
+
+@pytest.fixture
+def installed(monkeypatch):
+    """The names that `compat.install()` returns. It is undone after the test."""
+    from pointattn.compat.importer import PACKAGES, install
+
+    process = multiprocessing.current_process()
+    monkeypatch.setattr(process, "_config", dict(process._config))
+    monkeypatch.setattr(sys, "meta_path", list(sys.meta_path))
+    before = set(sys.modules)
+    yield install()
+    for name in set(sys.modules) - before:
+        if name.partition(".")[0] in PACKAGES:
+            del sys.modules[name]
 
 
 @pytest.fixture(params=["torch", "numba", "triton"])
