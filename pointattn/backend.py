@@ -150,23 +150,25 @@ class _ByFamily:
 
 @functools.cache
 def _load_triton() -> Backend:
+    from pointattn.fallback import convolution
     from pointattn.kernels.gpu import attention, channel, grouping, sampling, search, supertokens
 
-    return Backend(attention, supertokens, channel, TwoProducts(channel), sampling, search, grouping)
+    return Backend(attention, supertokens, channel, TwoProducts(channel), sampling, search, grouping, convolution)
 
 
 @functools.cache
 def _load_numba() -> Backend:
+    from pointattn.fallback import convolution
     from pointattn.kernels.cpu import attention, channel, channel_attention, grouping, sampling, search, supertokens
 
-    return Backend(attention, supertokens, channel, channel_attention, sampling, search, grouping)
+    return Backend(attention, supertokens, channel, channel_attention, sampling, search, grouping, convolution)
 
 
 @functools.cache
 def _load_fallback() -> Backend:
-    from pointattn.fallback import attention, channel, grouping, sampling, search, supertokens
+    from pointattn.fallback import attention, channel, convolution, grouping, sampling, search, supertokens
 
-    return Backend(attention, supertokens, channel, TwoProducts(channel), sampling, search, grouping)
+    return Backend(attention, supertokens, channel, TwoProducts(channel), sampling, search, grouping, convolution)
 
 
 _LOADERS = {"triton": _load_triton, "numba": _load_numba, "torch": _load_fallback}

@@ -8,6 +8,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from pointattn.neighbor_table import NeighborTable
 from pointattn.scores import Attended, Pooled, Scores
 
 
@@ -118,6 +119,26 @@ class Grouping(Protocol):
         """Fills `out`, the gradient of the features, given the winners of a maximum or the weights of a sum."""
 
 
+class Convolution(Protocol):
+    """Features are (rows, channels) with at least one row, and the weight is (out, slots, in)."""
+
+    def find_neighbors(self, keys: Tensor, rows: Tensor, steps: Tensor, sources: Tensor, order: Tensor) -> None:
+        """Fills a table's `sources` and `order`.
+
+        `keys` are sorted, and number the voxels of `rows`. A slot reads the first row whose key is greater by the
+        slot's entry in `steps`, (kx, ky, kz). The centre reads the row itself.
+        """
+
+    def convolve(self, x: Tensor, weight: Tensor, bias: Tensor | None, table: NeighborTable, out: Tensor) -> None:
+        """Fills `out`."""
+
+    def input_gradient(self, grad: Tensor, weight: Tensor, table: NeighborTable, out: Tensor) -> None:
+        """Fills `out`, the gradient of x."""
+
+    def weight_gradient(self, x: Tensor, grad: Tensor, table: NeighborTable, out: Tensor) -> None:
+        """Fills `out`, the gradient of the weight."""
+
+
 class Backend(NamedTuple):
     attention: Attention
     supertokens: Supertokens
@@ -126,3 +147,4 @@ class Backend(NamedTuple):
     sampling: Sampling
     search: Search
     grouping: Grouping
+    convolution: Convolution

@@ -37,10 +37,10 @@ def neighbor_spread(grad: Tensor, index: Tensor, winners: Tensor | None, weight:
     for chunk in _chunks(len(rows), index.shape[2] * channels):
         if winners is not None:
             targets = (channels * rows[chunk]).gather(1, winners.flatten(0, 1)[chunk].long()).add_(channel)
-            _add_at(total.view(-1), targets.flatten(), grad[chunk].flatten())
+            add_at(total.view(-1), targets.flatten(), grad[chunk].flatten())
         elif weight is not None:
             shares = weight.flatten(0, 1)[chunk, :, None] * grad[chunk, None]
-            _add_at(total, rows[chunk].flatten(), shares.flatten(0, 1))
+            add_at(total, rows[chunk].flatten(), shares.flatten(0, 1))
     out.copy_(total[:-1].view_as(out))
 
 
@@ -49,7 +49,7 @@ def _chunks(queries: int, width: int) -> list[slice]:
     return [slice(begin, begin + step) for begin in range(0, queries, step)]
 
 
-def _add_at(total: Tensor, rows: Tensor, values: Tensor) -> None:
+def add_at(total: Tensor, rows: Tensor, values: Tensor) -> None:
     """Each branch is the one that adds in a fixed order on its device."""
     if total.is_cpu:
         total.index_add_(0, rows, values)

@@ -2,12 +2,14 @@
 
 from pointattn.functional.attention import AttentionMap, point_attention, reconstruct_tokens, weighted_cross_attention
 from pointattn.functional.channel import channel_attention, projected_channel_attention
+from pointattn.functional.convolution import NeighborTable, neighbor_table, submanifold_conv
 from pointattn.functional.geometry import ball_query, farthest_point_sample, group, interpolate, knn, neighbor_max
 from pointattn.functional.supertokens import Assignment, offset_attention, supertoken_pool, supertoken_unpool
 
 __all__ = [
     "Assignment",
     "AttentionMap",
+    "NeighborTable",
     "ball_query",
     "channel_attention",
     "farthest_point_sample",
@@ -15,10 +17,12 @@ __all__ = [
     "interpolate",
     "knn",
     "neighbor_max",
+    "neighbor_table",
     "offset_attention",
     "point_attention",
     "projected_channel_attention",
     "reconstruct_tokens",
+    "submanifold_conv",
     "supertoken_pool",
     "supertoken_unpool",
     "weighted_cross_attention",

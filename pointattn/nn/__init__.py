@@ -12,6 +12,7 @@ from pointattn.nn.blocks.layers import LinearNormReLU, PointBatchNorm
 from pointattn.nn.blocks.local import EdgeConvolution, FeaturePropagation, LocalFeatureAggregation
 from pointattn.nn.blocks.patches import AutoPooling, PatchAttention, PatchWeighting, PatchWeights
 from pointattn.nn.blocks.supertokens import SupertokenOptimization, SupertokenUpsampling
+from pointattn.nn.convolution import SubmanifoldConv3d
 from pointattn.nn.position_bias import PositionBias
 from pointattn.nn.variants.channelwise import (
     ChannelAffinityAttention,
@@ -52,6 +53,7 @@ __all__ = [
     "RelationAttention",
     "SelfCorrelation",
     "ShiftedHeadAttention",
+    "SubmanifoldConv3d",
     "SupertokenAttention",
     "SupertokenOptimization",
     "SupertokenUpsampling",

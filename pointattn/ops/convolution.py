@@ -1,0 +1,153 @@
+"""Submanifold convolution. Features are (rows, channels), and the weight is (out, slots, in).
+
+The convolution and its two gradients are the three derivatives of one trilinear form. The backward pass of each is
+therefore made of the other two, and derivatives of any order stay on the kernels.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from pointattn import torch_internals as internals
+from pointattn.backend import implementation
+from pointattn.neighbor_table import NeighborTable
+from pointattn.ops.operator import Operator
+
+_TOO_WIDE = (
+    "grid spans too many voxels: the number of clouds times its extents along x, y and z must stay below 2^62. "
+    "Subtract each cloud's minimum from its coordinates"
+)
+
+
+def neighbor_table(
+    grid: Tensor, cloud: Tensor, size: list[int], dilation: list[int], backend: str
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The fields of a `NeighborTable`, from the voxel (rows, 3) and the cloud (rows,) of each row."""
+    sources, order, is_first, next_duplicate = table = _empty_table(grid, cloud, size)
+    if not len(grid):
+        return table
+    keys, steps = _number_voxels(grid, cloud, size, dilation)
+    keys, rows = keys.sort(stable=True)
+    implementation(backend, grid).convolution.find_neighbors(keys, rows, steps, sources, order)
+    repeats = keys.diff(prepend=keys[:1] - 1) == 0
+    is_first.scatter_(0, rows, ~repeats)
+    next_duplicate.scatter_(0, rows, torch.where(repeats, rows, -1).int().roll(-1))
+    return table
+
+
+def _number_voxels(grid: Tensor, cloud: Tensor, size: list[int], dilation: list[int]) -> tuple[Tensor, Tensor]:
+    """A key for each row's voxel, and (kx, ky, kz), what each slot adds to it. The host reads no value from a GPU."""
+    axes = torch.stack([cloud.long(), *grid.long().unbind(1)])
+    low, high = axes.aminmax(dim=1)
+    reaches = [length // 2 * spacing for length, spacing in zip(size, dilation, strict=True)]
+    # A margin of empty voxels keeps a step off one end of an axis from arriving at the other.
+    extents = high - low + (1 + max(reaches))
+    fits = (extents.float().prod() < 2.0**62) & (extents > max(reaches)).all()
+    if not grid.is_cpu:
+        internals.assert_on_device(fits, _TOO_WIDE)
+    elif not fits:
+        raise ValueError(_TOO_WIDE)
+    keys, *others = axes.sub_(low[:, None])
+    steps = keys.new_zeros(())
+    for axis, extent, reach, spacing in zip(others, extents[1:], reaches, dilation, strict=True):
+        keys = torch.addcmul(axis, keys, extent)
+        steps = torch.addcmul(torch.arange(-reach, reach + 1, spacing, device=grid.device), steps[..., None], extent)
+    return keys, steps
+
+
+def submanifold_conv(
+    x: Tensor, weight: Tensor, bias: Tensor | None,
+    sources: Tensor, order: Tensor, is_first: Tensor, next_duplicate: Tensor, backend: str,
+) -> Tensor:  # fmt: skip
+    """(rows, out)."""
+    out = _empty_output(x, weight)
+    if len(out):
+        table = NeighborTable(sources, order, is_first, next_duplicate)
+        implementation(backend, x).convolution.convolve(x, weight, bias, table, out)
+    return out
+
+
+def submanifold_input_gradient(
+    grad: Tensor, weight: Tensor, sources: Tensor, order: Tensor, is_first: Tensor, next_duplicate: Tensor, backend: str
+) -> Tensor:
+    """(rows, in)."""
+    out = _empty_input(grad, weight)
+    if len(out):
+        table = NeighborTable(sources, order, is_first, next_duplicate)
+        implementation(backend, grad).convolution.input_gradient(grad, weight, table, out)
+    return out
+
+
+def submanifold_weight_gradient(
+    x: Tensor, grad: Tensor, sources: Tensor, order: Tensor, is_first: Tensor, next_duplicate: Tensor, backend: str
+) -> Tensor:
+    """(out, slots, in)."""
+    out = _empty_weight(x, grad, sources)
+    if not len(x):
+        return out.zero_()
+    table = NeighborTable(sources, order, is_first, next_duplicate)
+    implementation(backend, x).convolution.weight_gradient(x, grad, table, out)
+    return out
+
+
+def _empty_table(grid: Tensor, _cloud: Tensor, size: list[int], *_: object) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    rows = grid.shape[0]
+    order = grid.new_empty(rows, dtype=torch.int32)
+    return order.new_empty(*size, rows), order, torch.empty_like(order, dtype=torch.bool), torch.empty_like(order)
+
+
+def _empty_output(x: Tensor, weight: Tensor, *_: object) -> Tensor:
+    return x.new_empty(x.shape[0], weight.shape[0])
+
+
+def _empty_input(grad: Tensor, weight: Tensor, *_: object) -> Tensor:
+    return grad.new_empty(grad.shape[0], weight.shape[2])
+
+
+def _empty_weight(x: Tensor, grad: Tensor, sources: Tensor, *_: object) -> Tensor:
+    return x.new_empty(grad.shape[1], sources.shape[:3].numel(), x.shape[1])
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    """Each of the first two arguments is needed only for the gradient of the other."""
+    needs_first, needs_second = ctx.needs_input_grad[:2]
+    *table, ctx.backend = inputs[-5:]
+    ctx.save_for_backward(inputs[0] if needs_second else None, inputs[1] if needs_first else None, *table)
+
+
+_NO_TABLE_GRADIENTS = (None,) * 5
+
+
+def _conv_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    x, weight, *table = ctx.saved_tensors
+    return (
+        None if weight is None else INPUT_GRADIENT(grad, weight, *table, ctx.backend),
+        None if x is None else WEIGHT_GRADIENT(x, grad, *table, ctx.backend),
+        grad.sum(0) if ctx.needs_input_grad[2] else None,
+        *_NO_TABLE_GRADIENTS,
+    )
+
+
+def _input_gradient_backward(ctx: Any, x: Tensor) -> tuple[Tensor | None, ...]:
+    grad, weight, *table = ctx.saved_tensors
+    return (
+        None if weight is None else SUBMANIFOLD_CONV(x, weight, None, *table, ctx.backend),
+        None if grad is None else WEIGHT_GRADIENT(x, grad, *table, ctx.backend),
+        *_NO_TABLE_GRADIENTS,
+    )
+
+
+def _weight_gradient_backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, ...]:
+    x, grad, *table = ctx.saved_tensors
+    return (
+        None if grad is None else INPUT_GRADIENT(grad, weight, *table, ctx.backend),
+        None if x is None else SUBMANIFOLD_CONV(x, weight, None, *table, ctx.backend),
+        *_NO_TABLE_GRADIENTS,
+    )
+
+
+NEIGHBOR_TABLE = Operator(neighbor_table, _empty_table)
+SUBMANIFOLD_CONV = Operator(submanifold_conv, _empty_output, _save, _conv_backward)
+INPUT_GRADIENT = Operator(submanifold_input_gradient, _empty_input, _save, _input_gradient_backward)
+WEIGHT_GRADIENT = Operator(submanifold_weight_gradient, _empty_weight, _save, _weight_gradient_backward)
