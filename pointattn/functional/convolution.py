@@ -48,7 +48,7 @@ def table_of_labelled_voxels(
         raise TypeError(f"grid must hold integers, such as (xyz / voxel_size).floor().int(); got {grid.dtype}")
     if cloud.numel() > MAX_POINTS:
         raise ValueError(f"grid may hold {MAX_POINTS:,} points in all its clouds; got {cloud.numel():,}")
-    size, spacing = read_kernel_size(kernel_size), _read_axes("dilation", dilation)
+    size, spacing = read_kernel_size(kernel_size), read_axes("dilation", dilation)
     table = NeighborTable(*NEIGHBOR_TABLE(grid.flatten(0, -2), cloud.flatten(), size, spacing, current_backend()))
     return NeighborTable(table.sources, table.order, table.is_first.view(cloud.shape), table.next_duplicate)
 
@@ -88,13 +88,14 @@ def submanifold_conv(x: Tensor, weight: Tensor, table: NeighborTable, bias: Tens
 
 def read_kernel_size(kernel_size: int | Sequence[int]) -> list[int]:
     """The checked size of a kernel along x, y and z."""
-    size = _read_axes("kernel_size", kernel_size)
+    size = read_axes("kernel_size", kernel_size)
     if any(length % 2 == 0 for length in size):
         raise ValueError(f"kernel_size must be odd, so that the kernel has a centre; got {kernel_size}")
     return size
 
 
-def _read_axes(name: str, value: int | Sequence[int]) -> list[int]:
+def read_axes(name: str, value: int | Sequence[int]) -> list[int]:
+    """A positive integer for each of x, y and z, from one or three."""
     values = list(value) if isinstance(value, Sequence) else [value] * 3
     if len(values) != 3 or not all(isinstance(number, (int, torch.SymInt, Integral)) for number in values):
         raise TypeError(f"{name} must be an integer, or three for x, y and z; got {value!r}")

@@ -11,7 +11,10 @@ from pointattn.packing import Packing
 
 
 class SubmanifoldConv3d(nn.Module):
-    """A 3D convolution that reads and writes only the occupied voxels. It loads the state of spconv's `SubMConv3d`.
+    """A 3D convolution that reads and writes only the occupied voxels.
+
+    It loads the state of spconv's `SubMConv3d`, unless the kernel's size is 1, for which spconv orders the weight
+    differently. `compat.spconv` loads that too.
 
     Args:
         in_channels: the width of the input.
