@@ -11,7 +11,7 @@ from pointattn.scores import Scores, sum_dtype
 
 
 def batched(tensor: Tensor, packing: object | None) -> Tensor:
-    """With a batch axis of 1 if there is a packing (or its bounds)."""
+    """Adds a batch axis of size 1 if the tensor is packed. `packing` is a `Packing`, its bounds, or None."""
     return tensor if packing is None else tensor.unsqueeze(0)
 
 
@@ -45,7 +45,7 @@ def read_scale(scale: float | None, dim: int) -> float:
 
 
 def read_term(name: str, term: Tensor, features: Tensor, *shapes: Shape) -> Tensor:
-    """A term of the scores, checked, in the dtype of sums over the features."""
+    """Checks a term of the scores, and casts it to the dtype in which the features are summed."""
     check_shape(name, term, *shapes)
     check_float(name, term, features.device)
     dtype = sum_dtype(features)
@@ -144,7 +144,7 @@ def read_pooling(
 
 
 def read_tokens(tokens: Tensor, rows_like: Tensor, bounds: Tensor | None) -> Tensor:
-    """New values, of any width, for the tokens of a map or an assignment. Clouds may share one set."""
+    """Checks the values that a map or an assignment is to spread. They have any width, and clouds may share them."""
     is_shared = bounds is None and isinstance(tokens, Tensor) and tokens.ndim == 3
     check_values("tokens", tokens, rows_like.shape[1:3] if is_shared or bounds is not None else rows_like.shape[:3])
     _, tokens = autocast_features(k=rows_like, tokens=tokens)

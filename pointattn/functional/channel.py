@@ -4,6 +4,7 @@ import functools
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 from torch.nn import functional
 
 from pointattn.backend import current_backend
@@ -11,8 +12,10 @@ from pointattn.channel_mixing import channel_logits
 from pointattn.checks import are_plain, autocast_features, check_clouds, check_shape
 from pointattn.functional import arguments
 from pointattn.functional.arguments import batched, unbatched
+from pointattn.functional.parts import shared_dropout
 from pointattn.interfaces import ChannelScores
 from pointattn.ops.channel import attend, gram, matmul, mix
+from pointattn.ops.collectives import check_agreement, sum_over
 from pointattn.ops.linear import apply_linear
 from pointattn.packing import Packing
 from pointattn.reference import channel as reference
@@ -35,19 +38,25 @@ def channel_attention(
     unit_norm: bool = False,
     dropout: float = 0.0,
     packing: Packing | None = None,
+    group: ProcessGroup | None = None,
 ) -> Tensor:
-    """`v softmax(scale * k^T q)`: mix each head's channels by how they correlate over the cloud.
+    """Compute `v softmax(scale * k^T q)`, which mixes each head's channels by how they correlate over the cloud.
 
     Args:
-        q, k, v: (batch, points, heads, dim), or packed (total, heads, dim).
-        scale: a number or (heads,), which may be learned. `dim ** -0.5` by default.
-        unit_norm: first scale each channel of q and k to unit length over the cloud, so that the softmax does not
-            sharpen as the cloud grows.
+        q: the queries, (batch, points, heads, dim), or packed (total, heads, dim).
+        k: the keys, shaped like q.
+        v: the values, shaped like q.
+        scale: the factor of the correlations: a number, or a tensor (heads,) that may be learned. It is
+            `dim ** -0.5` by default.
+        unit_norm: whether to first scale each channel of q and k to unit length over the cloud, so that the softmax
+            does not sharpen as the cloud grows.
         dropout: the probability of dropping each mixing weight. Pass 0 in evaluation.
-        packing: of the points.
+        packing: where each cloud lies among packed points.
+        group: the processes that each hold a part of every cloud, or None if the clouds are whole. Every
+            process passes its own points, and gets their results.
 
     Returns:
-        Like v.
+        A tensor shaped like v.
     """
     clouds = arguments.check_heads("q", q, packing)
     check_shape("k", k, q.shape)
@@ -56,6 +65,10 @@ def channel_attention(
     heads, dim = q.shape[2:]
     scale, bounds, backend = _read_scale(scale, q, heads, dim), arguments.bounds_of(packing, q), current_backend()
     _check_dropout(dropout)
+    if group is not None:
+        moments = gram(q, k, 2 if unit_norm else 0, bounds, backend)
+        mixing = _mixing_weights(moments, scale, unit_norm, dropout, group)
+        return unbatched(mix(v, mixing.mT, None, bounds, backend), packing)
     if backend == "reference":
         formula = functools.partial(reference.channel_attention, scale=scale, unit_norm=unit_norm, dropout=dropout)
         return unbatched(join(by_cloud(formula, (q, bounds), (k, bounds), (v, bounds)), bounds), packing)
@@ -78,25 +91,42 @@ def projected_channel_attention(
     unit_norm: bool = False,
     dropout: float = 0.0,
     packing: Packing | None = None,
+    group: ProcessGroup | None = None,
 ) -> Tensor:
-    """`projection(channel_attention(*qkv(x)))`. Large clouds never have their points projected to q, k and v.
+    """Compute `projection(channel_attention(*qkv(x)))`. The points of a large cloud are never projected to q, k and v.
 
     Args:
-        x: (batch, points, channels), or packed (total, channels).
-        qkv: to 3 * channels, laid out as (3, heads, dim).
-        projection: from channels to channels.
-        scale, unit_norm, dropout, packing: as for `channel_attention`.
+        x: the features, (batch, points, channels), or packed (total, channels).
+        qkv: a layer from channels to 3 * channels, whose output is laid out as (3, heads, dim).
+        projection: a layer from channels to channels.
+        heads: the number of heads that share the channels.
+        scale: the factor of the correlations: a number, or a tensor (heads,) that may be learned. It is
+            `dim ** -0.5` by default.
+        unit_norm: whether to first scale each channel of q and k to unit length over the cloud, so that the softmax
+            does not sharpen as the cloud grows.
+        dropout: the probability of dropping each mixing weight. Pass 0 in evaluation.
+        packing: where each cloud lies among packed points.
+        group: the processes that each hold a part of every cloud, or None if the clouds are whole. Every
+            process passes its own points, and gets their results.
+
+    Returns:
+        A tensor shaped like x.
     """
     clouds = check_clouds("x", x, packing, qkv.in_features)
     if not _gram_form_pays(x, clouds, qkv, projection):
         q, k, v = apply_linear(qkv, x).unflatten(-1, (3, heads, -1)).unbind(-3)
-        mixed = channel_attention(q, k, v, scale=scale, unit_norm=unit_norm, dropout=dropout, packing=packing)
+        mixed = channel_attention(
+            q, k, v, scale=scale, unit_norm=unit_norm, dropout=dropout, packing=packing, group=group
+        )
         return apply_linear(projection, mixed.flatten(-2))
 
     _check_dropout(dropout)
     x = batched(autocast_features(x=x)[0], packing)
     channels, dtype = x.shape[2], sum_dtype(x)
     bounds, backend = arguments.bounds_of(packing, x), current_backend()
+    # The processes of a group may take different forms. Both exchange the same sums, and both read the scale and qkv
+    # before that and the projection after it, so that DistributedDataParallel's messages also keep one order.
+    scale = _read_scale(scale, x, heads, channels // heads)
     # With a column of ones joined to x, a layer is one matrix with its bias as the last column, and
     # q^T k = Wq (x^T x) Wk^T.
     weight = qkv.weight.to(dtype).expand(clouds, -1, -1)
@@ -113,15 +143,26 @@ def projected_channel_attention(
 
     correlations, to_qk = (y.unflatten(1, (2, heads, -1)) for y in (matmul(to_qk, moments), to_qk))
     affinity = matmul(correlations[:, 0], to_qk[:, 1].mT)
-    squares = (correlations * to_qk).sum(-1).transpose(1, 2) if unit_norm else None
-    logits = channel_logits(affinity, squares) * _read_scale(scale, x, heads, channels // heads)
-    mixing = functional.dropout(logits.softmax(dim=-1), dropout)
+    if unit_norm:
+        affinity = torch.cat([affinity, (correlations * to_qk).sum(-1).transpose(1, 2)], dim=2)
+    mixing = _mixing_weights(affinity, scale, unit_norm, dropout, group)
     to_mixed = matmul(mixing, to_v.unflatten(1, (heads, -1))).flatten(1, 2)
     to_output = matmul(to_mixed.mT, projection.weight.to(dtype).mT.expand(clouds, -1, -1))
     matrix, shift = to_output.split((channels, 1), dim=1)
     if projection.bias is not None:
         shift = shift + projection.bias.to(dtype)
     return unbatched(mix(x, matrix.unsqueeze(1), shift, bounds, backend).squeeze(2), packing)
+
+
+def _mixing_weights(
+    moments: Tensor, scale: float | Tensor, unit_norm: bool, dropout: float, group: ProcessGroup | None
+) -> Tensor:
+    """(clouds, heads, target, source), from `q^T k` and, with `unit_norm`, two more rows of squared lengths."""
+    if group is not None:
+        check_agreement(moments, group)
+        moments = sum_over(moments, group)
+    logits = channel_logits(moments[:, :, :-2], moments[:, :, -2:]) if unit_norm else moments
+    return shared_dropout((logits * scale).softmax(dim=-1), dropout, group)
 
 
 def _gram_form_pays(x: Tensor, clouds: int, qkv: torch.nn.Linear, projection: torch.nn.Linear) -> bool:
@@ -133,7 +174,7 @@ def _gram_form_pays(x: Tensor, clouds: int, qkv: torch.nn.Linear, projection: to
 
 
 def _centred(x: Tensor, packing: Packing | None) -> tuple[Tensor, Tensor]:
-    """x less a centre for each cloud, and those centres. Any point near the mean keeps x^T x from cancelling."""
+    """Subtracts a rough mean from each cloud, so that x^T x loses no digits. Returns the result and those means."""
     samples = torch.arange(_CENTRE_SAMPLES, device=x.device)
     if packing is None:
         centre = x.detach()[:, samples * x.shape[1] // _CENTRE_SAMPLES].mean(1)

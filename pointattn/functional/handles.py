@@ -1,4 +1,8 @@
-"""What the map of a cross-attention and the assignment of a pooling share: they form their weights again on use."""
+"""The state behind a handle: the map of a cross-attention, or the assignment of a pooling.
+
+A handle keeps the inputs of the call that made it, and forms its weights from them on each use. The guards here raise
+an error where that would silently give other weights, or lose a gradient.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -25,6 +29,7 @@ class Weights:
     """The weights of a handle that never leaves the function that made it, and so needs no guard.
 
     Args:
+        scores: the scores of the call that made the handle.
         statistic: the result of that call which carries a gradient: a map's log-sum-exp, or an assignment's mass.
     """
 
@@ -40,12 +45,14 @@ class GuardedWeights(Weights):
     """Weights that raise an error once their scores have changed, or where a checkpoint would lose their gradient.
 
     Args:
-        scores: from `held`.
+        scores: the scores of the call that made the handle, as `held` returns them.
+        statistic: as for `Weights`.
     """
 
     def __init__(self, scores: Scores, statistic: Tensor | None) -> None:
         self.scores, self.statistic = scores, statistic
-        # Compiled code can pass only tensors to the checks that it runs, so one tensor says all that they need.
+        # Compiled code can pass only tensors to the checks that it runs, so all that they need is
+        # attached to one tensor, the ticket.
         self._ticket: Any = None
         if not torch.compiler.is_compiling():
             self._ticket = torch.empty(0, device="cpu")
@@ -93,7 +100,7 @@ def in_full_precision(weights_of: Callable[[Scores], list[Tensor]], scores: Scor
 
 
 def issue_ticket(like: Tensor) -> Tensor:
-    """For a handle that compiled code makes without gradients: whether a reentrant checkpoint is the cause."""
+    """Records whether a reentrant checkpoint is why compiled code is making a handle without gradients."""
     return torch.tensor(internals.is_in_reentrant_checkpoint(), device="cpu")
 
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed import ProcessGroup
 
 from pointattn.backend import current_backend
 from pointattn.checks import check_shape
@@ -14,6 +15,7 @@ from pointattn.functional import arguments
 from pointattn.functional.arguments import unbatched
 from pointattn.functional.attention import run_attention
 from pointattn.functional.handles import GuardedWeights, Weights, held, in_full_precision
+from pointattn.functional.parts import merge_pooling
 from pointattn.ops import supertokens as ops
 from pointattn.packing import Packing
 from pointattn.reference import supertokens as reference
@@ -26,7 +28,11 @@ DEFAULT_EPS = 1e-6
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Assignment:
-    """How points belong to supertokens. It carries gradients, and holds no tokens x points tensor."""
+    """How points belong to supertokens, as `supertoken_pool` returns it.
+
+    The assignment carries gradients. It holds no tokens x points tensor, and forms its weights again on each use.
+    Of a cloud that is split over processes, it covers this process's points.
+    """
 
     _weights: Weights  # the points are its queries, the tokens its keys, and their mass its statistic
     _index: Tensor | None  # None if soft
@@ -34,7 +40,11 @@ class Assignment:
     _backend: str
 
     def index(self) -> Tensor:
-        """Each point's likeliest supertoken, the lowest of equals: (batch, points, heads), or (total, heads)."""
+        """Find each point's likeliest supertoken. Among equally likely ones, the lowest index wins.
+
+        Returns:
+            int64 indices, (batch, points, heads), or packed (total, heads).
+        """
         if self._index is not None:
             return unbatched(self._index.clone(), self._weights.scores.query_bounds)
         with torch.no_grad():
@@ -43,11 +53,19 @@ class Assignment:
         return unbatched(index, scores.query_bounds)
 
     def mass(self) -> Tensor:
-        """Each supertoken's summed weight, with its gradient: (batch, tokens, heads), in float32."""
+        """Give each supertoken's weight, summed over its whole cloud even if that is split over processes.
+
+        Returns:
+            (batch, tokens, heads), in float32 and with its gradient.
+        """
         return self._weights.read(of_scores=False)[1].clone()
 
     def dense(self) -> Tensor:
-        """The weights as a matrix, for a plot: (batch, heads, points, tokens), or packed (heads, total, tokens)."""
+        """Form the weights as a matrix, for a plot.
+
+        Returns:
+            (batch, heads, points, tokens), or packed (heads, total, tokens).
+        """
         scores, _ = self._weights.read()
         weights = in_full_precision(lambda wide: _by_assignment(lambda weights: weights, wide, self._index), scores)
         return unbatched(torch.cat(weights, dim=2), scores.query_bounds)
@@ -63,34 +81,39 @@ def supertoken_pool(
     token_bias: Tensor | None = None,
     eps: float = DEFAULT_EPS,
     packing: Packing | None = None,
+    group: ProcessGroup | None = None,
 ) -> tuple[Tensor, Assignment]:
     """Share each point among the tokens by `softmax(scale * token.k + token_bias)`, and average v in each token.
 
     Args:
-        tokens: (batch, tokens, heads, dim), or (tokens, heads, dim) if all clouds share them.
-        k: (batch, points, heads, dim), or packed (total, heads, dim).
-        v: like k, with a width of its own.
-        hard: give each point to its likeliest token alone. The gradient is still that of the softmax.
-        scale: `dim ** -0.5` by default.
-        token_bias: (batch, tokens, heads) or (tokens, heads).
-        eps: added to a token's summed weight before dividing by it. Hard pooling divides by at least 1 instead.
-        packing: of the points.
+        tokens: the supertokens, (batch, tokens, heads, dim), or (tokens, heads, dim) if all clouds share them.
+        k: the points' keys, (batch, points, heads, dim), or packed (total, heads, dim).
+        v: the points' values, shaped like k but with a width of their own.
+        hard: whether to give each point to its likeliest token alone. The gradient is still that of the softmax.
+        scale: the factor of `token.k`, which is `dim ** -0.5` by default.
+        token_bias: a term added to each token's scores, (batch, tokens, heads) or (tokens, heads).
+        eps: what is added to a token's summed weight before dividing by it. Hard pooling divides by at least 1 instead.
+        packing: where each cloud lies among packed points.
+        group: the processes that each hold a part of every cloud, or None if the clouds are whole. Every
+            process passes the same tokens and its own points, and gets the same pooled values.
 
     Returns:
         The pooled values, (batch, tokens, heads, width of v), and the assignment for `supertoken_unpool`.
     """
-    return pool(*arguments.read_pooling(tokens, k, v, scale, token_bias, packing), hard, eps, exposed=SCORE_TENSORS)
+    scores, v = arguments.read_pooling(tokens, k, v, scale, token_bias, packing)
+    return pool(scores, v, hard, eps, SCORE_TENSORS, group)
 
 
 def supertoken_unpool(assignment: Assignment, tokens: Tensor) -> Tensor:
     """Give each point the mix of tokens that it was pooled into, on the backend that made the assignment.
 
     Args:
-        assignment: from `supertoken_pool`.
-        tokens: (batch, tokens, heads, any width), or without the batch axis if all clouds share them.
+        assignment: the second result of `supertoken_pool`.
+        tokens: the values to spread, (batch, tokens, heads, any width), or without the batch axis if all clouds
+            share them.
 
     Returns:
-        Like that call's k, with the width of the tokens.
+        A tensor shaped like that call's k, with the width of the tokens.
     """
     if not isinstance(assignment, Assignment):
         raise TypeError(f"assignment must be the second result of supertoken_pool; got {type(assignment).__name__}")
@@ -108,15 +131,20 @@ def supertoken_unpool(assignment: Assignment, tokens: Tensor) -> Tensor:
 def offset_attention(
     q: Tensor, k: Tensor, v: Tensor, *, scale: float = 1.0, eps: float = 1e-9, packing: Packing | None = None
 ) -> Tensor:
-    """PCT's attention: `A = softmax_j(scale * q_i.k_j)`, then `out_j = sum_i A_ij v_i / (eps + sum_i A_ij)`.
+    """Compute the offset attention of the Point Cloud Transformer (PCT), a soft pooling with one token per point.
+
+    With `A = softmax_j(scale * q_i.k_j)`, the result is `out_j = sum_i A_ij v_i / (eps + sum_i A_ij)`.
 
     Args:
-        q, k: (batch, points, heads, dim), or packed (total, heads, dim).
-        v: like k, with a width of its own.
-        packing: of the points.
+        q: the queries, (batch, points, heads, dim), or packed (total, heads, dim).
+        k: the keys, shaped like q.
+        v: the values, shaped like q but with a width of their own.
+        scale: the factor of `q.k`.
+        eps: what is added to a column's sum before dividing by it.
+        packing: where each cloud lies among packed points.
 
     Returns:
-        Like v.
+        A tensor shaped like v.
     """
     scores, v = arguments.read_attention(q, k, v, scale, None, None, None, packing, None)
     check_shape("q", q, k.shape)
@@ -124,31 +152,44 @@ def offset_attention(
 
 
 def pool(
-    scores: Scores, v: Tensor, hard: bool, eps: float = DEFAULT_EPS, exposed: Sequence[str] = ()
+    scores: Scores,
+    v: Tensor,
+    hard: bool,
+    eps: float = DEFAULT_EPS,
+    exposed: Sequence[str] = (),
+    group: ProcessGroup | None = None,
 ) -> tuple[Tensor, Assignment]:
     """`supertoken_pool` for checked arguments.
 
     Args:
-        exposed: the terms that whoever gets the assignment could change. None are, if it stays with the caller.
+        scores: from `read_pooling`, with the points as queries.
+        v: the values, (batch, points, heads, width).
+        hard: whether to give each point to its likeliest token alone.
+        eps: what is added to a token's summed weight before dividing by it.
+        exposed: the names of the terms that whoever gets the assignment could change in place. There are none if the
+            assignment stays with the caller.
+        group: the processes that each hold a part of every cloud, or None if the clouds are whole.
     """
     scores, backend = held(scores, exposed), current_backend()
-    pooled, mass, lse, index = _run_pool(scores, v, hard, eps, backend)
+    pooled, mass, lse, index, residual = _run_pool(scores, v, hard, eps, backend)
+    if group is not None:
+        pooled, mass = merge_pooling(pooled, residual, mass, hard, eps, group)
     return pooled, Assignment((GuardedWeights if exposed else Weights)(scores, mass), index, lse, backend)
 
 
 def _run_pool(
     scores: Scores, v: Tensor, hard: bool, eps: float, backend: str
-) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
-    """The pooled values, the mass, the log-sum-exp unless the reference ran, and the index if hard."""
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None]:
+    """The fields of `Pooled`. A soft pooling has no index, and the reference has no log-sum-exp or residual."""
     if not eps >= 0:
         raise ValueError(f"eps must be 0 or more; got {eps}")
     if backend != "reference":
-        pooled, mass, lse, index, _ = ops.pool(v, bool(hard), float(eps), backend, *scores)
-        return pooled, mass, lse, index if hard else None
+        pooled, mass, lse, index, residual = ops.pool(v, bool(hard), float(eps), backend, *scores)
+        return pooled, mass, lse, index if hard else None, residual
     index = join(by_map(lambda soft: soft.argmax(dim=-1).mT, scores), scores.query_bounds) if hard else None
     formula = functools.partial(reference.supertoken_pool, hard=hard, eps=eps)
     pooled = join(_by_assignment(formula, scores, index, (v, scores.query_bounds)), scores.key_bounds)
-    return pooled, join(_by_assignment(reference.token_mass, scores, index), scores.key_bounds), None, index
+    return pooled, join(_by_assignment(reference.token_mass, scores, index), scores.key_bounds), None, index, None
 
 
 def _by_assignment(

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from pointattn import functional as F
 from pointattn.checks import are_plain, check_clouds, check_queries, check_shape
@@ -33,12 +34,12 @@ class _MultiHead(nn.Module):
 
 
 class PointAttention(_MultiHead):
-    """Self-attention among the points of each cloud (PSA).
+    """Point-wise self-attention (PSA) among the points of each cloud. Its time is quadratic in the points.
 
     Args:
-        dim: channels in and out.
-        heads: how many heads share them.
-        position_bias: add a learned bias of the offset between two points. `forward` then needs `xyz`.
+        dim: the number of channels, in and out.
+        heads: the number of heads that share the channels.
+        position_bias: whether to add a learned bias of the offset between two points. `forward` then needs `xyz`.
     """
 
     def __init__(self, dim: int, heads: int, position_bias: bool = False) -> None:
@@ -48,7 +49,16 @@ class PointAttention(_MultiHead):
         self.projection = nn.Linear(dim, dim)
 
     def forward(self, x: Tensor, xyz: Tensor | None = None, packing: Packing | None = None) -> Tensor:
-        """x: (batch, points, dim) and xyz: (batch, points, 3), or both packed. Returns a tensor like x."""
+        """Let every point attend to every point of its cloud.
+
+        Args:
+            x: the features, (batch, points, dim), or packed (total, dim).
+            xyz: the coordinates, (batch, points, 3), or packed (total, 3). Only a position bias reads them.
+            packing: where each cloud lies among packed points.
+
+        Returns:
+            A tensor shaped like x.
+        """
         check_clouds("x", x, packing, self.dim)
         position = None
         if self.position_bias is not None:
@@ -58,13 +68,13 @@ class PointAttention(_MultiHead):
 
 
 class ChannelAttention(_MultiHead):
-    """Attention among each head's channels, by their correlation over the cloud (CSA).
+    """Channel-wise self-attention (CSA), which mixes each head's channels by their correlation over the cloud.
 
     Args:
-        dim: channels in and out.
-        heads: how many heads share them.
-        unit_norm: correlate channels of unit length, with a learned scale for each head. Without it the softmax
-            sharpens as the cloud grows.
+        dim: the number of channels, in and out.
+        heads: the number of heads that share the channels.
+        unit_norm: whether to correlate channels of unit length, with a learned scale for each head. Without it the
+            softmax sharpens as the cloud grows.
     """
 
     def __init__(self, dim: int, heads: int, unit_norm: bool = True) -> None:
@@ -74,10 +84,27 @@ class ChannelAttention(_MultiHead):
         self.scale = nn.Parameter(torch.ones(heads)) if unit_norm else None
         self.projection = nn.Linear(dim, dim)
 
-    def forward(self, x: Tensor, packing: Packing | None = None) -> Tensor:
-        """x: (batch, points, dim), or packed (total, dim). Returns a tensor like x."""
+    def forward(self, x: Tensor, packing: Packing | None = None, group: ProcessGroup | None = None) -> Tensor:
+        """Mix the channels of every point.
+
+        Args:
+            x: the features, (batch, points, dim), or packed (total, dim).
+            packing: where each cloud lies among packed points.
+            group: the processes that each hold a part of every cloud, or None if the clouds are whole. Every
+                process passes its own points, and gets their results.
+
+        Returns:
+            A tensor shaped like x.
+        """
         return F.projected_channel_attention(
-            x, self.qkv, self.projection, self.heads, scale=self.scale, unit_norm=self.unit_norm, packing=packing
+            x,
+            self.qkv,
+            self.projection,
+            self.heads,
+            scale=self.scale,
+            unit_norm=self.unit_norm,
+            packing=packing,
+            group=group,
         )
 
 
@@ -85,10 +112,10 @@ class SupertokenAttention(_MultiHead):
     """Pool the points into learned supertokens, attend among those, and spread the result back.
 
     Args:
-        dim: channels in and out.
-        heads: how many heads share them. Each has its own assignment.
+        dim: the number of channels, in and out.
+        heads: the number of heads that share the channels. Each head has its own assignment.
         tokens: the number of supertokens.
-        hard: give each point to one supertoken, with straight-through gradients.
+        hard: whether to give each point to one supertoken alone. The gradient is still that of the soft assignment.
     """
 
     def __init__(self, dim: int, heads: int, tokens: int, hard: bool = False) -> None:
@@ -101,19 +128,29 @@ class SupertokenAttention(_MultiHead):
         self.among_tokens = PointAttention(dim, heads)
         self.projection = nn.Linear(dim, dim)
 
-    def forward(self, x: Tensor, packing: Packing | None = None) -> Tensor:
-        """x: (batch, points, dim), or packed (total, dim). Returns a tensor like x."""
+    def forward(self, x: Tensor, packing: Packing | None = None, group: ProcessGroup | None = None) -> Tensor:
+        """Give every point a summary of its cloud.
+
+        Args:
+            x: the features, (batch, points, dim), or packed (total, dim).
+            packing: where each cloud lies among packed points.
+            group: the processes that each hold a part of every cloud, or None if the clouds are whole. Every
+                process passes its own points, and gets their results.
+
+        Returns:
+            A tensor shaped like x.
+        """
         check_clouds("x", x, packing, self.dim)
         if self.heads > 1 or not are_plain(self.kv, self.projection):
             k, v = self._split_heads(apply_linear(self.kv, x))
-            pooled, assignment = pool(*read_pooling(self.supertokens, k, v, packing=packing), self.hard)
+            pooled, assignment = pool(*read_pooling(self.supertokens, k, v, packing=packing), self.hard, group=group)
             return apply_linear(self.projection, F.supertoken_unpool(assignment, self._refine(pooled)).flatten(-2))
         # With one head every projection commutes with the pooling, so only the few tokens are projected.
         (to_k, to_v), points = self.kv.weight.chunk(2), x.unsqueeze(-2)
-        pooled, assignment = pool(*read_pooling(self.supertokens @ to_k, points, points, packing=packing), self.hard)
-        return F.supertoken_unpool(assignment, apply_linear(self.projection, self._refine(pooled @ to_v.mT))).squeeze(
-            -2
-        )
+        scores, v = read_pooling(self.supertokens @ to_k, points, points, packing=packing)
+        pooled, assignment = pool(scores, v, self.hard, group=group)
+        tokens = apply_linear(self.projection, self._refine(pooled @ to_v.mT))
+        return F.supertoken_unpool(assignment, tokens).squeeze(-2)
 
     def _refine(self, pooled: Tensor) -> Tensor:
         tokens = pooled.flatten(-2)
@@ -121,13 +158,13 @@ class SupertokenAttention(_MultiHead):
 
 
 class WeightedCrossAttention(_MultiHead):
-    """Tokens gather from all points of their cloud, led by the points' decision scores (WCA).
+    """Weighted cross-attention (WCA): tokens gather from all points of their cloud, led by decision scores.
 
     Args:
-        dim: channels of the tokens, of the points and of the result.
-        heads: how many heads share them.
-        position_bias: add a learned bias of the offset between token and point. `forward` then needs both their
-            coordinates.
+        dim: the number of channels of the tokens, of the points and of the result.
+        heads: the number of heads that share the channels.
+        position_bias: whether to add a learned bias of the offset between token and point. `forward` then needs the
+            coordinates of both.
     """
 
     def __init__(self, dim: int, heads: int, position_bias: bool = False) -> None:
@@ -146,18 +183,26 @@ class WeightedCrossAttention(_MultiHead):
         xyz: Tensor | None = None,
         packing: Packing | None = None,
         token_packing: Packing | None = None,
+        group: ProcessGroup | None = None,
     ) -> Tensor:
-        """
+        """Let the tokens gather from the points.
+
         Args:
-            tokens: (batch, tokens, dim), or packed by `token_packing`.
-            x: (batch, points, dim), or packed by `packing`.
-            keep: like x without its channels: the decision scores.
-            token_xyz, xyz: like `tokens` and x, with 3 channels.
+            tokens: the tokens' features, (batch, tokens, dim), or packed (total tokens, dim).
+            x: the points' features, (batch, points, dim), or packed (total, dim).
+            keep: each point's decision score, (batch, points), or packed (total,).
+            token_xyz: the tokens' coordinates, shaped like `tokens` with 3 channels. Only a position bias reads them.
+            xyz: the points' coordinates, shaped like x with 3 channels. Only a position bias reads them.
+            packing: where each cloud lies among packed points.
+            token_packing: where each cloud lies among packed tokens, if that differs from `packing`.
+            group: the processes that each hold a part of every cloud, or None if the clouds are whole. Every
+                process passes the same tokens and its own points, and gets the same output.
 
         Returns:
-            Like `tokens`.
+            A tensor shaped like `tokens`.
         """
-        out, _ = gather(*self._project(tokens, x, keep, token_xyz, xyz, packing, token_packing))
+        scores, v = self._project(tokens, x, keep, token_xyz, xyz, packing, token_packing, group)
+        out, _ = gather(scores, v, group=group)
         return apply_linear(self.projection, out.flatten(-2))
 
     def attend(
@@ -169,10 +214,27 @@ class WeightedCrossAttention(_MultiHead):
         xyz: Tensor | None = None,
         packing: Packing | None = None,
         token_packing: Packing | None = None,
+        group: ProcessGroup | None = None,
     ) -> tuple[Tensor, F.AttentionMap]:
-        """What `forward` returns, and the map for `reconstruct_tokens`."""
+        """Do what `forward` does, and also return the weights.
+
+        Args:
+            tokens: the tokens' features, (batch, tokens, dim), or packed (total tokens, dim).
+            x: the points' features, (batch, points, dim), or packed (total, dim).
+            keep: each point's decision score, (batch, points), or packed (total,).
+            token_xyz: the tokens' coordinates, shaped like `tokens` with 3 channels. Only a position bias reads them.
+            xyz: the points' coordinates, shaped like x with 3 channels. Only a position bias reads them.
+            packing: where each cloud lies among packed points.
+            token_packing: where each cloud lies among packed tokens, if that differs from `packing`.
+            group: the processes that each hold a part of every cloud, or None if the clouds are whole. Every
+                process passes the same tokens and its own points, and gets the same output.
+
+        Returns:
+            A tensor shaped like `tokens`, and the map for `reconstruct_tokens`.
+        """
+        scores, v = self._project(tokens, x, keep, token_xyz, xyz, packing, token_packing, group)
         # Nobody else has the keys, so the map needs no copy of them.
-        out, wca_map = gather(*self._project(tokens, x, keep, token_xyz, xyz, packing, token_packing), _ALL_BUT_KEYS)
+        out, wca_map = gather(scores, v, _ALL_BUT_KEYS, group)
         return apply_linear(self.projection, out.flatten(-2)), wca_map
 
     def _project(
@@ -184,13 +246,14 @@ class WeightedCrossAttention(_MultiHead):
         xyz: Tensor | None,
         packing: Packing | None,
         token_packing: Packing | None,
+        group: ProcessGroup | None,
     ) -> tuple[Scores, Tensor]:
         clouds = check_clouds("x", x, packing, self.dim)
         token_packing = check_queries("tokens", tokens, clouds, packing, token_packing, self.dim)
         position: Position | None = None
         if self.position_bias is not None:
             coordinates = _coordinates("xyz", xyz, x), _coordinates("token_xyz", token_xyz, tokens)
-            position = self.position_bias(*coordinates, packing, token_packing)
+            position = self.position_bias(*coordinates, packing, token_packing, group)
         q, (k, v) = (
             apply_linear(self.q, tokens).unflatten(-1, (self.heads, -1)),
             self._split_heads(apply_linear(self.kv, x)),

@@ -5,10 +5,12 @@ from typing import Self
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from pointattn.backend import current_backend
 from pointattn.checks import are_plain, check_clouds, check_float, check_queries
 from pointattn.ops.channel import gram
+from pointattn.ops.collectives import check_group, sum_over
 from pointattn.packing import Packing
 from pointattn.position import MAX_HIDDEN_UNITS, Position
 from pointattn.scores import sum_dtype
@@ -37,14 +39,25 @@ class PositionBias(nn.Module):
         query_xyz: Tensor | None = None,
         packing: Packing | None = None,
         query_packing: Packing | None = None,
+        group: ProcessGroup | None = None,
     ) -> Position:
-        """
+        """Make the factors of the bias from coordinates.
+
         Args:
-            xyz: (batch, points, 3), or packed (total, 3). Survey coordinates should come as float64.
-            query_xyz: (batch, queries, 3), or packed; the points themselves by default.
-            packing: of the points.
-            query_packing: of packed queries, if it differs from `packing`.
+            xyz: the points, (batch, points, 3), or packed (total, 3). Survey coordinates should come as float64.
+            query_xyz: the queries, (batch, queries, 3), or packed. By default they are the points themselves.
+            packing: where each cloud lies among packed points.
+            query_packing: where each cloud lies among packed queries, if that differs from `packing`.
+            group: the processes that each hold a part of every cloud, or None if the clouds are whole. Every
+                process passes the same `query_xyz` and its own points.
+
+        Returns:
+            The `position` argument of the attention functions.
         """
+        if group is not None:
+            check_group(group)
+            if query_xyz is None:
+                raise ValueError("query_xyz must be given with a group, and be the same on every process; got None")
         weight = _matrix_of(self.embed, 3)
         weight = weight.to(sum_dtype(weight))
         clouds = check_clouds("xyz", xyz, packing, 3)
@@ -58,8 +71,8 @@ class PositionBias(nn.Module):
         embedded = [(offsets.unsqueeze(-2) * weight).sum(-1) for offsets in _centred(sides, weight.dtype)]
         keys, queries = embedded[0], embedded[-1]
         mean, variance = self.norm.running_mean, self.norm.running_var
-        if (self.norm.training or mean is None) and keys.numel() and queries.numel():
-            mean, variance, pairs = _pair_statistics(queries, keys, sides[-1][1], packing)
+        if (self.norm.training or mean is None) and (group is not None or keys.numel()) and queries.numel():
+            mean, variance, pairs = _pair_statistics(queries, keys, sides[-1][1], packing, group)
             self._track(mean, variance, pairs)
         assert mean is not None and variance is not None  # noqa: PT018
         gain = self.norm.weight * (variance.to(weight.dtype) + self.norm.eps).rsqrt()
@@ -80,11 +93,12 @@ class PositionBias(nn.Module):
         norm = self.norm
         if norm.running_mean is None or norm.running_var is None or norm.num_batches_tracked is None:
             return
-        norm.num_batches_tracked += 1
-        momentum = 1 / norm.num_batches_tracked if norm.momentum is None else norm.momentum
+        has_pairs = (pairs > 0).to(norm.num_batches_tracked.dtype) if isinstance(pairs, Tensor) else 1
+        norm.num_batches_tracked += has_pairs
+        momentum = 1 / norm.num_batches_tracked.clamp(min=1) if norm.momentum is None else norm.momentum
         others = (pairs - 1).clamp(min=1) if isinstance(pairs, Tensor) else max(pairs - 1, 1)
-        norm.running_mean += momentum * (mean - norm.running_mean)
-        norm.running_var += momentum * (variance * (pairs / others) - norm.running_var)
+        norm.running_mean += momentum * (mean - norm.running_mean) * has_pairs
+        norm.running_var += momentum * (variance * (pairs / others) - norm.running_var) * has_pairs
 
 
 def _matrix_of(layer: nn.Linear, in_features: int) -> Tensor:
@@ -116,10 +130,10 @@ def _centred(sides: list[tuple[Tensor, Packing | None]], dtype: torch.dtype) -> 
 
 
 def _pair_statistics(
-    queries: Tensor, keys: Tensor, query_packing: Packing | None, packing: Packing | None
+    queries: Tensor, keys: Tensor, query_packing: Packing | None, packing: Packing | None, group: ProcessGroup | None
 ) -> tuple[Tensor, Tensor, Tensor | int]:
     """The mean and variance of `query - key` over each cloud's pairs, and their number. Keys have mean 0 by cloud."""
-    if packing is None and query_packing is None:
+    if packing is None and query_packing is None and group is None:
         variance, mean = torch.var_mean(queries, (0, 1), correction=0)
         key_variance = variance if keys is queries else keys.square().mean((0, 1))
         return mean, variance + key_variance, queries.shape[0] * queries.shape[1] * keys.shape[1]
@@ -132,7 +146,14 @@ def _pair_statistics(
 
     mean = pair_mean(queries, query_packing, key_counts)
     query_variance = pair_mean((queries - mean).square(), query_packing, key_counts)
-    return mean, query_variance + pair_mean(keys.square(), packing, query_counts), pairs
+    variance = query_variance + pair_mean(keys.square(), packing, query_counts)
+    if group is None:
+        return mean, variance, pairs
+    # Each process has centred on its own points, which leaves the differences as they are.
+    all_pairs = sum_over(pairs, group)
+    share = pairs / all_pairs.clamp(min=1)
+    overall_mean = sum_over(share * mean, group)
+    return overall_mean, sum_over(share * (variance + (mean - overall_mean).square()), group), all_pairs
 
 
 def _lengths(rows: Tensor, packing: Packing | None) -> Tensor:

@@ -18,10 +18,18 @@ def token_mass(assignment: Tensor) -> Tensor:
     return assignment.sum(dim=-2, dtype=sum_dtype(assignment)).mT
 
 
+def divisor_of(mass: Tensor, hard: bool, eps: float) -> Tensor:
+    """What a token's weighted sum is divided by."""
+    # Not clamp: whether that passes a gradient at a count of exactly 1 depends on the version of torch.
+    return torch.where(mass >= 1, mass, 1) if hard else mass + eps
+
+
+def infinite_if_zero(divisor: Tensor) -> Tensor:
+    """Dividing by the result gives 0 for a token without points."""
+    return divisor.masked_fill(divisor < torch.finfo(divisor.dtype).tiny, torch.inf)
+
+
 def supertoken_pool(assignment: Tensor, v: Tensor, hard: bool, eps: float) -> Tensor:
     """Each token's weighted mean of v, (batch, points, heads, dim), as (batch, tokens, heads, dim)."""
-    mass = token_mass(assignment)
-    # Not clamp: whether that passes a gradient at a count of exactly 1 depends on the version of torch.
-    divisor = torch.where(mass >= 1, mass, 1) if hard else mass + eps
-    divisor = divisor.masked_fill(divisor < torch.finfo(divisor.dtype).tiny, torch.inf)  # a token without points is 0
+    divisor = infinite_if_zero(divisor_of(token_mass(assignment), hard, eps))
     return weighted_sum(assignment.mT / divisor.mT[..., None], v)
