@@ -11,7 +11,9 @@ from pointattn.models.config import TransformerConfig
 from pointattn.models.heads import Classifier, Segmenter, WideMaxPooling
 from pointattn.models.transformer import Transformer, global_block
 from pointattn.nn import LinearNormReLU, TokenAggregation, TokenReconstruction, TokenSparsification
+from pointattn.nn.blocks.cloudwise import at_most, count_points, packing_of, quarter
 from pointattn.nn.blocks.layers import take_points
+from pointattn.packing import Packing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,15 +55,15 @@ class DTAFormer(Transformer[DTAFormerConfig]):
             self.head = Segmenter(config, width, (width, width))
         self.stages = nn.ModuleList(_Stage(config, dim, count) for dim, count in zip(widths, counts, strict=False))
 
-    def encode(self, x: Tensor, xyz: Tensor) -> tuple[Tensor]:
-        x = self.stem(x, xyz)
+    def encode(self, x: Tensor, xyz: Tensor, packing: Packing | None) -> tuple[Tensor]:
+        x = self.stem(x, xyz, packing)
         if self.config.classifies:
             for stage, widen in zip(self.stages, self.widen, strict=True):
-                tokens, xyz, _ = stage(x, xyz)
+                tokens, xyz, packing, _ = stage(x, xyz, packing)
                 x = widen(tokens)
-            return (self.pool(x),)
+            return (self.pool(x, packing),)
         for stage, gain in zip(self.stages, self.gains, strict=True):
-            tokens, _, wca_map = stage(x, xyz)
+            tokens, _, _, wca_map = stage(x, xyz, packing)
             x = self.reconstruct(x, tokens * gain.to(tokens.dtype), wca_map)
         return (x,)
 
@@ -74,8 +76,14 @@ class _Stage(nn.Module):
         self.aggregate = TokenAggregation(dim)
         self.enhance = global_block(config, dim)
 
-    def forward(self, x: Tensor, xyz: Tensor) -> tuple[Tensor, Tensor, F.AttentionMap]:
-        selection = self.select(x, torch.sym_min(self.tokens, (x.shape[1] + 3) // 4))
-        tokens, wca_map = self.aggregate(selection, x, xyz)
+    def forward(
+        self, x: Tensor, xyz: Tensor, packing: Packing | None
+    ) -> tuple[Tensor, Tensor, Packing | None, F.AttentionMap]:
+        """Returns the tokens, their coordinates, their packing and the map of the cross-attention."""
+        count = count_points(x, packing, lambda size: at_most(quarter(size), self.tokens))
+        selection, token_packing = self.select(x, count, packing), packing_of(count)
+        tokens, wca_map = self.aggregate(selection, x, xyz, packing, token_packing)
         token_xyz = take_points(xyz, selection.index)
-        return tokens if self.enhance is None else self.enhance(tokens, token_xyz), token_xyz, wca_map
+        if self.enhance is not None:
+            tokens = self.enhance(tokens, token_xyz, token_packing)
+        return tokens, token_xyz, token_packing, wca_map

@@ -10,6 +10,8 @@ from pointattn.models.config import TransformerConfig
 from pointattn.models.heads import Classifier, Segmenter
 from pointattn.models.transformer import Transformer, global_block
 from pointattn.nn import FeaturePropagation, LocalFeatureAggregation
+from pointattn.nn.blocks.cloudwise import cloud_max, cloud_sizes, to_points
+from pointattn.packing import Packing
 
 # For each module, the radius and the most neighbours of its three balls.
 _RADII: tuple[tuple[float, ...], ...] = ((0.1, 0.2, 0.4), (0.2, 0.4, 0.8), (0.4, 0.8, 1.0))
@@ -54,17 +56,18 @@ class GTN(Transformer[GTNConfig]):
             self.decoder = nn.ModuleList(map(FeaturePropagation, [*decoded[1:], widths[-1]], widths[:-1], decoded))
             self.head = Segmenter(config, decoded[0], (decoded[0], decoded[0]))
 
-    def encode(self, x: Tensor, xyz: Tensor) -> tuple[Tensor]:
+    def encode(self, x: Tensor, xyz: Tensor, packing: Packing | None) -> tuple[Tensor]:
         # Shrinking a sparser cloud to the spacing that the radii are meant for keeps its balls from running empty.
-        density = torch.sym_min(xyz.shape[1], _POINTS_FOR_RADII) / _POINTS_FOR_RADII
-        levels = [(self.stem(x, xyz), xyz * density**0.5)]
+        density = cloud_sizes(xyz, packing).clamp(max=_POINTS_FOR_RADII).to(xyz.dtype) / _POINTS_FOR_RADII
+        levels = [(self.stem(x, xyz, packing), xyz * to_points(density.sqrt(), packing), packing)]
         for stage in self.stages:
             levels.append(stage(*levels[-1]))
         if self.config.classifies:
-            return (torch.cat([features.max(dim=1).values for features, _ in levels[1:]], dim=-1),)
+            return (torch.cat([cloud_max(features, packing) for features, _, packing in levels[1:]], dim=-1),)
         x = levels[-1][0]
         for level in reversed(range(len(self.decoder))):
-            x = self.decoder[level](x, levels[level + 1][1], *levels[level])
+            _, coarse_xyz, coarse_packing = levels[level + 1]
+            x = self.decoder[level](x, coarse_xyz, *levels[level], coarse_packing)
         return (x,)
 
 
@@ -84,6 +87,7 @@ class _Stage(nn.Module):
         )
         self.enhance = global_block(config, 5 * fifth, head_width=40)
 
-    def forward(self, x: Tensor, xyz: Tensor) -> tuple[Tensor, Tensor]:
-        x, xyz = self.aggregate(x, xyz)
-        return x if self.enhance is None else self.enhance(x, xyz), xyz
+    def forward(self, x: Tensor, xyz: Tensor, packing: Packing | None) -> tuple[Tensor, Tensor, Packing | None]:
+        x, xyz = self.aggregate(x, xyz, packing)
+        packing = self.aggregate.centre_packing(packing)
+        return x if self.enhance is None else self.enhance(x, xyz, packing), xyz, packing

@@ -5,19 +5,25 @@ from torch import Tensor, nn
 
 from pointattn.models.config import NetworkConfig
 from pointattn.nn import LinearNormReLU
+from pointattn.nn.blocks.cloudwise import cloud_argmax, to_points
 from pointattn.nn.blocks.layers import take_points
+from pointattn.ops.linear import linear
+from pointattn.packing import Packing
 
 
 class WideMaxPooling(nn.Module):
-    """A linear layer, then the maximum over the points: (batch, points, in_dim) -> (batch, out_dim)."""
+    """A linear layer, then the maximum over the points: dense or packed (..., in_dim) -> (clouds, out_dim)."""
 
     def __init__(self, in_dim: int, out_dim: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.randn(out_dim, in_dim) * in_dim**-0.5)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, packing: Packing | None = None) -> Tensor:
         # One point per channel has a gradient. Finding it first leaves backward nothing of size points x out_dim.
-        winners = (self.weight.detach().expand(x.shape[0], -1, -1) @ x.detach().mT).argmax(dim=-1)
+        if packing is None:  # a maximum along the last axis is the faster one
+            winners = (self.weight.detach().expand(x.shape[0], -1, -1) @ x.detach().mT).argmax(dim=-1)
+        else:
+            winners = cloud_argmax(linear(x.detach(), self.weight.detach()), packing)
         return (take_points(x, winners) * self.weight).sum(dim=-1)
 
 
@@ -40,8 +46,10 @@ class Segmenter(nn.Module):
     """Two LBR layers and a linear layer on each point, joined to what is known of its whole cloud.
 
     Args:
-        dim, cloud_dim: the channels of the points, and of the cloud's own feature if there is one.
+        config: the network's settings.
+        dim: the channels of the points.
         hidden: the widths of the two LBR layers.
+        cloud_dim: the channels of the cloud's own feature, if there is one.
     """
 
     def __init__(self, config: NetworkConfig, dim: int, hidden: tuple[int, int], cloud_dim: int = 0) -> None:
@@ -53,9 +61,18 @@ class Segmenter(nn.Module):
             LinearNormReLU(*hidden), nn.Dropout(config.dropout or 0.0), nn.Linear(hidden[1], config.num_classes)
         )
 
-    def forward(self, x: Tensor, cloud: Tensor | None = None, category: Tensor | None = None) -> Tensor:
-        """From (batch, points, dim), (batch, cloud_dim) and one-hot (batch, categories), (batch, points, classes)."""
+    def forward(
+        self, x: Tensor, cloud: Tensor | None = None, category: Tensor | None = None, packing: Packing | None = None
+    ) -> Tensor:
+        """Returns the logits, like x with `num_classes` channels.
+
+        Args:
+            x: (batch, points, dim), or (total, dim) with `packing`.
+            cloud: (clouds, cloud_dim).
+            category: (clouds, num_categories), one-hot.
+            packing: where each cloud lies in `x`, if it is packed.
+        """
         if self.context is None:
             return self.rest(self.first(x))
         context = torch.cat([part for part in (cloud, category) if part is not None], dim=-1)
-        return self.rest(self.first(x, self.context(context)[:, None]))
+        return self.rest(self.first(x, to_points(self.context(context), packing)))

@@ -9,6 +9,7 @@ from pointattn.models.config import TransformerConfig
 from pointattn.models.heads import Classifier, Segmenter, WideMaxPooling
 from pointattn.models.transformer import Transformer, global_block
 from pointattn.nn import SupertokenOptimization, SupertokenUpsampling
+from pointattn.packing import Packing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,12 +34,15 @@ class LST(Transformer[LSTConfig]):
     def __init__(self, config: LSTConfig) -> None:
         super().__init__(config)
         width = config.width
-        self.stages = nn.Sequential(*(_Stage(config, count) for count in config.tokens if config.attention))
-        self.pool = WideMaxPooling(width, 8 * width) if config.classifies else nn.Identity()
+        self.stages = nn.ModuleList(_Stage(config, count) for count in config.tokens if config.attention)
+        self.pool = WideMaxPooling(width, 8 * width) if config.classifies else None
         self.head = Classifier(config, 8 * width) if config.classifies else Segmenter(config, width, (width, width))
 
-    def encode(self, x: Tensor, xyz: Tensor) -> tuple[Tensor]:
-        return (self.pool(self.stages(self.stem(x, xyz))),)
+    def encode(self, x: Tensor, xyz: Tensor, packing: Packing | None) -> tuple[Tensor]:
+        x = self.stem(x, xyz, packing)
+        for stage in self.stages:
+            x = stage(x, packing)
+        return (x if self.pool is None else self.pool(x, packing),)
 
 
 class _Stage(nn.Module):
@@ -48,6 +52,6 @@ class _Stage(nn.Module):
         self.enhance = global_block(config, config.width, position_bias=False) or nn.Identity()
         self.upsample = SupertokenUpsampling(config.width)
 
-    def forward(self, x: Tensor) -> Tensor:
-        supertokens, assignment = self.cluster(x)
+    def forward(self, x: Tensor, packing: Packing | None) -> Tensor:
+        supertokens, assignment = self.cluster(x, packing)
         return self.upsample(x, self.enhance(supertokens), assignment)

@@ -5,15 +5,23 @@ from typing import Generic, TypeVar
 import torch
 from torch import Tensor, nn
 
-from pointattn.checks import check_float, check_shape
+from pointattn.checks import check_clouds, check_float, check_shape
 from pointattn.models.config import NetworkConfig
-from pointattn.nn.blocks.layers import centre_clouds, take_points
+from pointattn.nn.blocks.cloudwise import cloud_max, to_points
+from pointattn.nn.blocks.fixed_point import centre_clouds, shuffled_order
+from pointattn.nn.blocks.layers import take_points
+from pointattn.packing import Packing
+from pointattn.torch_internals import assert_on_device
 
 Config = TypeVar("Config", bound=NetworkConfig)
 
 
 class Network(nn.Module, Generic[Config]):
-    """The base of the networks. A subclass defines `encode` and `head`."""
+    """The base of the networks. A subclass defines `encode` and `head`.
+
+    Args:
+        config: the settings, which the network keeps as `config`.
+    """
 
     head: nn.Module
 
@@ -26,53 +34,88 @@ class Network(nn.Module, Generic[Config]):
         """The channels that `encode` receives: the coordinates, then the features."""
         return 3 + self.config.in_features
 
-    def encode(self, x: Tensor, xyz: Tensor) -> tuple[Tensor, ...]:
-        """The head's arguments, from (batch, points, input_width) and centred, scaled, shuffled coordinates."""
-        raise NotImplementedError
-
-    def forward(self, xyz: Tensor, features: Tensor | None = None, category: Tensor | None = None) -> Tensor:
-        """Returns logits: (batch, classes) from a classifier, (batch, points, classes) from a segmenter.
+    def encode(self, x: Tensor, xyz: Tensor, packing: Packing | None) -> tuple[Tensor, ...]:
+        """Returns the arguments of the head. Each cloud arrives centred, scaled and shuffled, and none is empty.
 
         Args:
-            xyz: (batch, points, 3), with any origin. float64 keeps survey coordinates exact.
-            features: (batch, points, in_features). Left out, the centred and scaled coordinates stand in.
-            category: with `num_categories`, each cloud's category: (batch,) integers or (batch, categories) one-hot.
+            x: (batch, points, input_width), or (total, input_width) with `packing`.
+            xyz: like x, with 3 channels.
+            packing: where each cloud lies in `x`, or None if the clouds are dense.
+        """
+        raise NotImplementedError
+
+    def forward(
+        self,
+        xyz: Tensor,
+        features: Tensor | None = None,
+        category: Tensor | None = None,
+        packing: Packing | None = None,
+    ) -> Tensor:
+        """Label the clouds or their points.
+
+        Args:
+            xyz: (batch, points, 3), or (total, 3) with `packing`. The origin does not matter. Survey coordinates
+                need float64 to hold their millimetres.
+            features: like `xyz`, with `in_features` channels. If it is left out, the centred and scaled coordinates
+                take its place.
+            category: each cloud's object category, as (clouds,) integers or (clouds, num_categories) one-hot rows.
+                Only a network with `num_categories` takes it.
+            packing: where each cloud lies in `xyz`, if it is packed.
+
+        Returns:
+            Logits. A classifier gives (clouds, num_classes). A segmenter gives (batch, points, num_classes), or
+            (total, num_classes) for packed clouds.
         """
         weight = next(self.head.parameters())
-        self._check_points(xyz, features, weight.device)
-        category = self._one_hot(category, xyz.shape[0], weight)
+        clouds = self._check_points(xyz, features, packing, weight.device)
+        category = self._one_hot(category, clouds, weight)
+        if packing is not None:
+            packing, category = self._without_empty_clouds(packing, category)
 
-        xyz = centre_clouds(xyz, weight.dtype)
+        xyz = centre_clouds(xyz, weight.dtype, packing)
         if self.config.extent is None:
-            radius = torch.linalg.vector_norm(xyz, dim=-1, keepdim=True).amax(dim=1, keepdim=True)
-            xyz = xyz / torch.where(radius > 0, radius, 1)
+            radius = cloud_max(torch.linalg.vector_norm(xyz, dim=-1, keepdim=True), packing)
+            xyz = xyz / to_points(torch.where(radius > 0, radius, 1), packing)
         else:
             xyz = xyz / self.config.extent
         if features is None:
             features = xyz[..., : self.config.in_features]
         x = torch.cat([xyz.to(weight.dtype), features.to(weight.dtype)], dim=-1)
 
-        order = shuffled_order(xyz)
-        encoded = self.encode(take_points(x, order), take_points(xyz, order))
+        order = shuffled_order(xyz, packing)
+        encoded = self.encode(take_points(x, order), take_points(xyz, order), packing)
         if self.config.classifies:
             return self.head(*encoded)
-        logits = self.head(*encoded, category=category)
-        return torch.empty_like(logits).scatter_(1, order[..., None].expand_as(logits), logits)
+        logits = self.head(*encoded, category=category, packing=packing)
+        return torch.empty_like(logits).scatter_(-2, order[..., None].expand_as(logits), logits)
 
-    def _check_points(self, xyz: Tensor, features: Tensor | None, device: torch.device) -> None:
-        check_shape("xyz", xyz, ("batch", "points", 3))
+    def _check_points(self, xyz: Tensor, features: Tensor | None, packing: Packing | None, device: torch.device) -> int:
+        """Returns the number of clouds."""
+        clouds = check_clouds("xyz", xyz, packing, 3)
         check_float("xyz", xyz, device)
-        if xyz.shape[0] == 0 or xyz.shape[1] == 0:
+        if xyz.numel() == 0:
             raise ValueError(f"xyz must hold at least one cloud of at least one point; got {tuple(xyz.shape)}")
         width = self.config.in_features
         if features is not None:
-            check_shape(f"features, with in_features={width},", features, (*xyz.shape[:2], width))
+            check_shape(f"features, with in_features={width},", features, (*xyz.shape[:-1], width))
             check_float("features", features, device)
         elif width not in (0, 3):
             raise ValueError(
-                f"features of shape (batch, points, {width}) are missing: the network has in_features={width}. "
+                f"features of shape {(*xyz.shape[:-1], width)} are missing: the network has in_features={width}. "
                 "For coordinates alone, create it with in_features=3"
             )
+        return clouds
+
+    def _without_empty_clouds(self, packing: Packing, category: Tensor | None) -> tuple[Packing, Tensor | None]:
+        if torch.compiler.is_compiling():  # the lengths are not known until the graph runs
+            assert_on_device((packing.lengths > 0).all(), "a compiled network takes no empty clouds")
+            return packing, category
+        has_points = packing.lengths > 0
+        if has_points.all():
+            return packing, category
+        if self.config.classifies:
+            raise ValueError(f"a classifier needs at least one point in every cloud; got {packing}")
+        return Packing.from_lengths(packing.lengths[has_points]), None if category is None else category[has_points]
 
     def _one_hot(self, category: Tensor | None, batch: int, like: Tensor) -> Tensor | None:
         count = self.config.num_categories
@@ -91,17 +134,3 @@ class Network(nn.Module, Generic[Config]):
                 raise ValueError(f"category must be from 0 to {count - 1}; got {category.tolist()}")
             category = nn.functional.one_hot(category.long(), count)
         return category.to(like)
-
-
-def shuffled_order(xyz: Tensor) -> Tensor:
-    """(batch, points): an order that looks random, yet follows from the centred coordinates alone.
-
-    Any prefix of it is an even sample of the cloud. Whatever depends on order (the first farthest point, the first
-    k in a ball, a tie between neighbours) then gives one result, however the points were stored.
-    """
-    x, y, z = xyz.detach().double().unbind(-1)
-    height = x + 2**0.5 * y + 3**0.5 * z
-    # Each point's place within one of many thin slabs. They lie closer together than the points of a surface do,
-    # and askew to any grid.
-    slab = height.abs().mean(dim=1, keepdim=True).clamp(min=1e-30) / xyz.shape[1] ** 0.5
-    return (height / slab + 0.3).remainder(1).argsort(stable=True)

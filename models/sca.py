@@ -9,6 +9,7 @@ from pointattn.models.config import NetworkConfig
 from pointattn.models.heads import Classifier, Segmenter, WideMaxPooling
 from pointattn.models.network import Network
 from pointattn.nn import AutoPooling, LinearNormReLU, PatchAttention, PatchWeighting
+from pointattn.packing import Packing
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,8 +36,8 @@ class SCA(Network[SCAConfig]):
         self.attend = PatchAttention(self.input_width, 2 * width, config.patches) if config.attention else None
         self.weigh = PatchWeighting()
         self.local = nn.Sequential(LinearNormReLU(self.input_width, width), LinearNormReLU(width, width))
-        self.pool = nn.Sequential(
-            LinearNormReLU(width, width), LinearNormReLU(width, 2 * width), WideMaxPooling(2 * width, pooled)
+        self.pool = nn.ModuleList(
+            [LinearNormReLU(width, width), LinearNormReLU(width, 2 * width), WideMaxPooling(2 * width, pooled)]
         )
         self.gate = AutoPooling(pooled) if config.attention and config.auto_pooling else None
         if config.classifies:
@@ -44,11 +45,12 @@ class SCA(Network[SCAConfig]):
         else:
             self.head = Segmenter(config, width, (4 * width, 2 * width), cloud_dim=pooled)
 
-    def encode(self, x: Tensor, xyz: Tensor) -> tuple[Tensor, ...]:
+    def encode(self, x: Tensor, xyz: Tensor, packing: Packing | None) -> tuple[Tensor, ...]:
         if self.attend is not None:
-            x = self.weigh(x, self.attend(x, xyz))
+            x = self.weigh(x, self.attend(x, xyz, packing), packing)
         x = self.local(x)
-        cloud = self.pool(x)
+        first, second, pool = self.pool
+        cloud = pool(second(first(x)), packing)
         if self.gate is not None:
             cloud = self.gate(cloud[:, None])  # the maximum is already taken
         return (cloud,) if self.config.classifies else (x, cloud)

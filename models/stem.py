@@ -1,11 +1,15 @@
 """The stem of 3DGTN, DTA-Former and 3DLST, which gives each point the shape around it at several scales."""
 
+from typing import Any
+
 import torch
 from torch import Tensor, nn
 
 from pointattn import functional as F
 from pointattn.nn import EdgeConvolution, FeaturePropagation, LinearNormReLU
+from pointattn.nn.blocks.cloudwise import at_least, at_most, cloud_mean, count_points, first_points, packing_of
 from pointattn.ops.linear import apply_linear
+from pointattn.packing import Packing
 
 _THINNING = 5
 _SHAPE_WIDTH = 13
@@ -28,27 +32,32 @@ class Stem(nn.Module):
         self.join = nn.ModuleList(map(FeaturePropagation, widths[1:], widths[:-1], widths[:-1]))
         self.up = nn.ModuleList(map(_ResidualEdges, widths[:-1]))
 
-    def forward(self, x: Tensor, xyz: Tensor) -> Tensor:
-        """From (batch, points, in_dim) and centred coordinates, (batch, points, width)."""
-        k = self.neighbors if xyz.shape[1] >= self.neighbors else xyz.shape[1]
-        clouds = [xyz]
+    def forward(self, x: Tensor, xyz: Tensor, packing: Packing | None = None) -> Tensor:
+        """From dense or packed (..., in_dim) and centred coordinates (..., 3), features (..., width)."""
+        clouds, packings, counts = [xyz], [packing], []
         for _ in self.up:
-            count = torch.sym_max(k, clouds[-1].shape[1] // _THINNING)
-            clouds.append(xyz[:, :count].contiguous())
-        graphs = [F.knn(cloud, cloud, k)[0] for cloud in clouds]
-        offsets = [F.group(cloud, graph) - cloud[:, :, None] for cloud, graph in zip(clouds, graphs, strict=True)]
-        spacings, shapes = _describe_levels(offsets)
-        scaled = [cloud / spacing for cloud, spacing in zip(clouds, spacings, strict=True)]
+            counts.append(count_points(clouds[-1], packings[-1], self._thinned))
+            clouds.append(first_points(clouds[-1], packings[-1], counts[-1]).contiguous())
+            packings.append(packing_of(counts[-1]))
+        levels = list(zip(clouds, packings, strict=True))
+        graphs = [F.knn(cloud, cloud, self.neighbors, packing=packing).index for cloud, packing in levels]
+        scaled, shapes = _describe_levels(levels, graphs)
 
         skips, dtype = [], x.dtype
         for level, (embed, shape, edges) in enumerate(zip(self.embed, self.shape, self.down, strict=True)):
-            x = embed(x[:, : clouds[level].shape[1]], apply_linear(shape, shapes[level].to(dtype)))
+            if level:
+                x = first_points(x, packings[level - 1], counts[level - 1])
+            x = embed(x, apply_linear(shape, shapes[level].to(dtype)))
             x = edges(x, scaled[level], graphs[level])
             skips.append(x)
         for level in reversed(range(len(self.up))):
-            x = self.join[level](x, clouds[level + 1], skips[level], clouds[level])
+            x = self.join[level](x, clouds[level + 1], skips[level], *levels[level], packings[level + 1])
             x = self.up[level](x, scaled[level], graphs[level])
         return x
+
+    def _thinned(self, size: Any) -> Any:
+        """The size of the next level, which keeps a whole neighbourhood if the cloud has one."""
+        return at_most(at_least(size // _THINNING, self.neighbors), size)
 
 
 class _ResidualEdges(nn.Module):
@@ -61,37 +70,44 @@ class _ResidualEdges(nn.Module):
         return x + apply_linear(self.mix, self.edges(x, xyz, neighbors))
 
 
-def _describe_levels(offsets: list[Tensor]) -> tuple[list[Tensor], list[Tensor]]:
-    """From each level's (batch, points, k, 3), its spacing (batch, 1, 1) and shapes (batch, points, _SHAPE_WIDTH)."""
-    counts = [level.shape[1] for level in offsets]
-    radii, shapes = describe_neighborhoods(torch.cat(offsets, dim=1))
-    spacings, described = [], []
-    for radius, shape in zip(radii.split(counts, dim=1), shapes.split(counts, dim=1), strict=True):
+def _describe_levels(
+    levels: list[tuple[Tensor, Packing | None]], graphs: list[Tensor]
+) -> tuple[list[Tensor], list[Tensor]]:
+    """Each level's coordinates in units of its spacing, and the shape around each point, (..., _SHAPE_WIDTH)."""
+    offsets = [F.group(cloud, graph) - cloud[..., None, :] for (cloud, _), graph in zip(levels, graphs, strict=True)]
+    # One call for all the levels saves a GPU about a hundred launches.
+    radii, shapes = describe_neighborhoods(torch.cat(offsets, dim=-3), torch.cat(graphs, dim=-2) >= 0)
+    counts = [graph.shape[-2] for graph in graphs]
+    scaled, described = [], []
+    for (cloud, packing), radius, shape in zip(levels, radii.split(counts, -2), shapes.split(counts, -2), strict=True):
         # Averaging square roots keeps a far outlier from setting the scale.
-        spacing = radius.sqrt().mean(dim=1, keepdim=True).square()
-        spacings.append(spacing)
+        spacing = cloud_mean(radius.sqrt(), packing, then=torch.square)
+        scaled.append(cloud / spacing)
         described.append(torch.cat([shape, (radius / spacing + 0.1).log()], dim=-1))
-    return spacings, described
+    return scaled, described
 
 
-def describe_neighborhoods(offsets: Tensor) -> tuple[Tensor, Tensor]:
+def describe_neighborhoods(offsets: Tensor, is_present: Tensor) -> tuple[Tensor, Tensor]:
     """The size and the shape of neighbourhoods, from their moments and with no eigen-decomposition.
 
     Args:
         offsets: (..., k, 3), from a point to its neighbours.
+        is_present: (..., k), False where a cloud of fewer than k points has no neighbour to give.
 
     Returns:
         The root-mean-square radius (..., 1), and (..., 12) values free of scale: the mean offset, the six entries
         of `n n^T` for the normal n, the breadth (0 on a line), and the thickness (0 on a plane) and its logarithm.
     """
     # Planes of (k, ...) make every sum run over whole rows.
-    planes = offsets.movedim((-1, -2), (0, 1)).contiguous()
-    radius = (planes.square().sum(dim=0).mean(dim=0) + 1e-16).sqrt()
+    present = is_present.movedim(-1, 0).contiguous().to(offsets.dtype)
+    planes, count = offsets.movedim((-1, -2), (0, 1)).contiguous() * present, present.sum(dim=0)
+    radius = (planes.square().sum(dim=0).sum(dim=0) / count + 1e-16).sqrt()
     planes = planes / radius
-    mean = planes.mean(dim=1)
-    planes = planes - mean[:, None]
-    diagonal = planes.square().mean(dim=1)  # xx, yy, zz
-    mixed = (planes.roll(1, 0) * planes.roll(2, 0)).mean(dim=1)  # yz, zx, xy
+    mean = planes.sum(dim=1) / count
+    planes = planes.addcmul(mean[:, None], present, value=-1)
+    diagonal = planes.square().sum(dim=1) / count  # xx, yy, zz
+    x, y, z = planes.unbind()
+    mixed = torch.stack([(a * b).sum(dim=0) for a, b in ((y, z), (z, x), (x, y))]) / count
     # The covariance's adjugate has the same eigenvectors, and the normal's eigenvalue is its largest by far.
     adjugate_diagonal = diagonal.roll(1, 0) * diagonal.roll(2, 0) - mixed.square()
     adjugate_mixed = mixed.roll(1, 0) * mixed.roll(2, 0) - diagonal * mixed

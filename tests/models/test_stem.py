@@ -1,8 +1,8 @@
 import torch
 
 from pointattn.models.heads import WideMaxPooling
-from pointattn.models.network import shuffled_order
 from pointattn.models.stem import Stem, describe_neighborhoods
+from pointattn.nn.blocks.fixed_point import shuffled_order
 from tests.nn.blocks.support import assert_same_values_and_gradients
 from tests.support import DEVICE
 
@@ -10,7 +10,7 @@ from tests.support import DEVICE
 def test_shape_values_match_an_eigen_decomposition():
     turn = torch.linalg.qr(torch.randn(20, 3, 3)).Q
     offsets = (torch.randn(20, 50, 3) * torch.tensor([1, 1, 0.05])) @ turn
-    radius, shape = describe_neighborhoods(7 * offsets)
+    radius, shape = describe_neighborhoods(7 * offsets, torch.ones(20, 50, dtype=torch.bool))
     torch.testing.assert_close(radius[:, 0], 7 * offsets.square().sum(dim=-1).mean(dim=-1).sqrt())
     centred = (offsets - offsets.mean(dim=1, keepdim=True)) * 7 / radius[..., None]
     values, vectors = torch.linalg.eigh(centred.mT @ centred / 50)

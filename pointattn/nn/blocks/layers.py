@@ -1,12 +1,9 @@
 """Per-point layers and small helpers that the blocks and networks share. Channels come last throughout."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor, nn
 
 from pointattn.ops.linear import apply_linear
-from pointattn.packing import Packing
 from pointattn.scores import sum_dtype
 
 # torch's BatchNorm keeps five digits up to this many rows on a CPU. Narrow rows are cheap to transpose before that.
@@ -32,7 +29,8 @@ class PointBatchNorm(nn.Module):
     def rows(self, x: Tensor) -> Tensor:
         """(..., dim) -> (rows, dim), normalised."""
         rows, norm = x.reshape(-1, x.shape[-1]), self.norm
-        if rows.shape[0] == 1:  # such as a classifier's last batch of one cloud, which has no statistics of its own
+        # A single row, such as a classifier's last batch of one cloud, has no statistics of its own.
+        if norm.training and rows.shape[0] == 1:
             mean, variance = (statistic.clone() for statistic in norm.buffers() if statistic.ndim)
             return nn.functional.batch_norm(rows, mean, variance, norm.weight, norm.bias, eps=norm.eps)
         return normalize_rows(norm, rows)
@@ -76,27 +74,6 @@ def take_points(x: Tensor, index: Tensor) -> Tensor:
 def at_least_float32(x: Tensor) -> Tensor:
     """Widens 16-bit floats, and leaves float32 and float64 as they are."""
     return x.to(sum_dtype(x))
-
-
-def cloud_mean(x: Tensor, packing: Packing | None, then: Callable[[Tensor], Tensor] = lambda means: means) -> Tensor:
-    """Each cloud's mean of (batch, points, channels) or packed (total, channels), made to broadcast against x.
-
-    `then` is applied to the means, once for each cloud.
-    """
-    if packing is None:
-        return then(x.mean(1, keepdim=True))
-    bounds = packing.bounds_on(x.device)
-    means = torch.segment_reduce(at_least_float32(x), "mean", offsets=bounds, unsafe=True, initial=0)
-    return then(means.to(x.dtype))[packing.batch_on(x.device)]
-
-
-def centre_clouds(xyz: Tensor, dtype: torch.dtype) -> Tensor:
-    """(batch, points, 3) around each cloud's mean, in float32, or float64 if the features' `dtype` is.
-
-    The mean is taken in float64, which keeps survey coordinates exact and the result free of the points' order.
-    """
-    xyz = xyz.double()
-    return (xyz - xyz.mean(dim=1, keepdim=True)).to(torch.promote_types(dtype, torch.float32))
 
 
 def check_positive(**values: float) -> None:

@@ -9,17 +9,27 @@ from torch import Tensor, nn
 
 from pointattn import functional as F
 from pointattn.checks import are_plain, check_clouds, check_shape
+from pointattn.nn.blocks.cloudwise import (
+    Count,
+    cloud_argsort,
+    count_points,
+    first_indices,
+    first_points,
+    packing_of,
+    quarter,
+)
 from pointattn.nn.blocks.edges import in_chunks
+from pointattn.nn.blocks.fixed_point import centre_clouds
 from pointattn.nn.blocks.layers import (
     LinearNormReLU,
     PointBatchNorm,
     at_least_float32,
-    centre_clouds,
     check_positive,
     project_coordinates,
     take_points,
 )
 from pointattn.ops.linear import apply_linear, linear
+from pointattn.packing import Packing
 
 SAMPLINGS = ("farthest", "random")
 # Elements of (centres, neighbours, channels) alive at once: few enough for a CPU's cache, enough to fill a GPU.
@@ -139,44 +149,86 @@ class LocalFeatureAggregation(nn.Module):
         self.in_dim, self.radii, self.neighbors, self.sampling = in_dim, tuple(radii), tuple(neighbors), sampling
         self.balls = nn.ModuleList(EdgeConvolution(in_dim, dim, layers, graph_convolution) for dim in out_dims)
 
-    def forward(self, x: Tensor, xyz: Tensor) -> tuple[Tensor, Tensor]:
-        """Returns the centres' features (batch, ceil(points / 4), sum(out_dims)) and their rows of `xyz`.
+    def forward(self, x: Tensor, xyz: Tensor, packing: Packing | None = None) -> tuple[Tensor, Tensor]:
+        """Pick the centres and describe them.
 
         Args:
-            x: (batch, points, in_dim).
-            xyz: (batch, points, 3).
+            x: (batch, points, in_dim), or (total, in_dim) with `packing`.
+            xyz: like x, with 3 channels.
+            packing: where each cloud lies in `x`, if it is packed.
+
+        Returns:
+            The centres' features, (batch, ceil(points / 4), sum(out_dims)), and their rows of `xyz`. If the points
+            are packed, both are packed by `centre_packing(packing)`.
         """
-        check_clouds("x", x, None, self.in_dim)
-        check_shape("xyz", xyz, (*x.shape[:2], 3))
-        # float64 stays, since no one origin is near all parts of a padded or scattered cloud.
-        centred = centre_clouds(xyz, torch.promote_types(x.dtype, xyz.dtype))
-        centres = self._sample(centred)
+        check_clouds("x", x, packing, self.in_dim)
+        check_shape("xyz", xyz, (*x.shape[:-1], 3))
+        # float64 coordinates stay float64, since the parts of a scattered cloud can lie far from its mean.
+        centred = centre_clouds(xyz, torch.promote_types(x.dtype, xyz.dtype), packing)
+        count = count_points(xyz, packing, quarter)
+        centres = self._sample(centred, packing, count)
         queries = take_points(centred, centres)
-        scales = [
-            ball(x, centred / radius, F.ball_query(centred, queries, radius, k), centres)
-            for ball, radius, k in zip(self.balls, self.radii, self.neighbors, strict=True)
-        ]
+        scales = []
+        for ball, radius, k in zip(self.balls, self.radii, self.neighbors, strict=True):
+            neighbors = F.ball_query(centred, queries, radius, k, packing=packing, query_packing=packing_of(count))
+            scales.append(ball(x, centred / radius, neighbors, centres))
         return torch.cat(scales, dim=-1), take_points(xyz, centres)
 
-    def _sample(self, xyz: Tensor) -> Tensor:
-        batch, points, _ = xyz.shape
-        count = (points + 3) // 4
+    def centre_packing(self, packing: Packing | None) -> Packing | None:
+        """The packing of what `forward` returns.
+
+        Args:
+            packing: that of the points, or None for dense clouds, whose centres are dense too.
+        """
+        return None if packing is None else Packing.from_lengths(quarter(packing.lengths))
+
+    def _sample(self, xyz: Tensor, packing: Packing | None, count: Count) -> Tensor:
         if self.sampling == "farthest":
-            return F.farthest_point_sample(xyz, count)
+            return F.farthest_point_sample(xyz, count, packing=packing)
         if self.training:
-            return torch.rand(batch, points, device=xyz.device).topk(count).indices
-        return (4 * torch.arange(count, device=xyz.device)).expand(batch, -1)
+            draws = torch.rand(xyz.shape[:-1], device=xyz.device)
+            return first_points(cloud_argsort(draws, packing, descending=True), packing, count)
+        return first_indices(xyz, packing, count, step=4)
 
 
 class FeaturePropagation(nn.Module):
-    """The decoder's step (Lu 3.2.1): interpolate coarse features, join them to the fine ones, and apply an LBR."""
+    """The decoder's step (Lu 3.2.1): interpolate coarse features, join them to the fine ones, and apply an LBR.
+
+    Args:
+        coarse_dim: the channels of the coarse points.
+        fine_dim: the channels of the fine points.
+        out_dim: the channels of the result.
+    """
 
     def __init__(self, coarse_dim: int, fine_dim: int, out_dim: int) -> None:
         super().__init__()
         self.coarse = nn.Linear(coarse_dim, out_dim, bias=False)
         self.fine = LinearNormReLU(fine_dim, out_dim)
 
-    def forward(self, coarse: Tensor, coarse_xyz: Tensor, fine: Tensor, fine_xyz: Tensor) -> Tensor:
-        """From (batch, samples, coarse_dim) and (batch, points, fine_dim), (batch, points, out_dim)."""
+    def forward(
+        self,
+        coarse: Tensor,
+        coarse_xyz: Tensor,
+        fine: Tensor,
+        fine_xyz: Tensor,
+        packing: Packing | None = None,
+        coarse_packing: Packing | None = None,
+    ) -> Tensor:
+        """Returns new features for the fine points, with `out_dim` channels.
+
+        Args:
+            coarse: (batch, samples, coarse_dim), or (total samples, coarse_dim) with `coarse_packing`.
+            coarse_xyz: like `coarse`, with 3 channels.
+            fine: (batch, points, fine_dim), or (total, fine_dim) with `packing`.
+            fine_xyz: like `fine`, with 3 channels.
+            packing: where each cloud lies in `fine`, if it is packed.
+            coarse_packing: where each cloud lies in `coarse`, if it is packed.
+        """
+        check_clouds("coarse", coarse, coarse_packing, self.coarse.in_features)
+        check_clouds("fine", fine, packing, "fine_dim")
+        check_shape("fine_xyz", fine_xyz, (*fine.shape[:-1], 3))
         # Interpolation is linear, so the projection runs first, on the fewer points.
-        return self.fine(fine, F.interpolate(apply_linear(self.coarse, coarse), coarse_xyz, fine_xyz))
+        projected = apply_linear(self.coarse, coarse)
+        return self.fine(
+            fine, F.interpolate(projected, coarse_xyz, fine_xyz, packing=coarse_packing, query_packing=packing)
+        )

@@ -5,7 +5,8 @@ from torch import Tensor, nn
 
 from pointattn.checks import are_plain, check_clouds, check_float, check_shape
 from pointattn.nn.attention import ChannelAttention, PointAttention
-from pointattn.nn.blocks.layers import at_least_float32, check_positive, cloud_mean, project_coordinates
+from pointattn.nn.blocks.fixed_point import centre_clouds
+from pointattn.nn.blocks.layers import at_least_float32, check_positive, project_coordinates
 from pointattn.packing import Packing
 
 
@@ -69,8 +70,7 @@ class CoordinateChannelAttention(nn.Module):
         check_clouds("x", x, packing, self.dim)
         check_shape("xyz", xyz, (*x.shape[:-1], 3))
         check_float("xyz", xyz, x.device)
-        xyz = xyz.double()
-        q = self._queries(xyz - cloud_mean(xyz, packing))
+        q = self._queries(centre_clouds(xyz, x.dtype, packing))
         q, k = (projected.unflatten(-1, (self.dim, -1)) for projected in (q, self.k(x)))
         return self.projection(((q * k).softmax(-1).to(k.dtype) * self.v(k)).max(-1).values)
 

@@ -6,7 +6,8 @@ from torch.nn.functional import elu
 
 from pointattn import functional as F
 from pointattn.checks import check_clouds
-from pointattn.nn.blocks.layers import LinearNormReLU, at_least_float32, check_positive, cloud_mean
+from pointattn.nn.blocks.cloudwise import cloud_mean
+from pointattn.nn.blocks.layers import LinearNormReLU, at_least_float32, check_positive
 from pointattn.ops.linear import apply_linear
 from pointattn.packing import Packing
 
