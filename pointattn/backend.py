@@ -18,7 +18,7 @@ from pointattn.torch_internals import wrap_recomputation
 BACKENDS = ("auto", "triton", "numba", "torch", "reference")
 MAX_KERNEL_WIDTH = 256  # of a head on a GPU
 _KERNELS_BY_DEVICE = {"cuda": "triton", "cpu": "numba"}
-_GEOMETRY_FAMILIES = ("sampling", "search", "grouping")
+_GEOMETRY_FAMILIES = ("sampling", "search", "feature_search", "grouping")
 
 # A ContextVar would break torch.compile(fullgraph=True).
 _choice = threading.local()
@@ -151,24 +151,39 @@ class _ByFamily:
 @functools.cache
 def _load_triton() -> Backend:
     from pointattn.fallback import convolution
-    from pointattn.kernels.gpu import attention, channel, grouping, sampling, search, supertokens
+    from pointattn.kernels.gpu import attention, channel, feature_search, grouping, sampling, search, supertokens
 
-    return Backend(attention, supertokens, channel, TwoProducts(channel), sampling, search, grouping, convolution)
+    return Backend(
+        attention, supertokens, channel, TwoProducts(channel), sampling, search, feature_search, grouping, convolution
+    )
 
 
 @functools.cache
 def _load_numba() -> Backend:
     from pointattn.fallback import convolution
-    from pointattn.kernels.cpu import attention, channel, channel_attention, grouping, sampling, search, supertokens
+    from pointattn.kernels.cpu import (
+        attention,
+        channel,
+        channel_attention,
+        feature_search,
+        grouping,
+        sampling,
+        search,
+        supertokens,
+    )
 
-    return Backend(attention, supertokens, channel, channel_attention, sampling, search, grouping, convolution)
+    return Backend(
+        attention, supertokens, channel, channel_attention, sampling, search, feature_search, grouping, convolution
+    )
 
 
 @functools.cache
 def _load_fallback() -> Backend:
     from pointattn.fallback import attention, channel, convolution, grouping, sampling, search, supertokens
 
-    return Backend(attention, supertokens, channel, TwoProducts(channel), sampling, search, grouping, convolution)
+    return Backend(
+        attention, supertokens, channel, TwoProducts(channel), sampling, search, search, grouping, convolution
+    )
 
 
 _LOADERS = {"triton": _load_triton, "numba": _load_numba, "torch": _load_fallback}

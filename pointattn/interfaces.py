@@ -85,18 +85,21 @@ class ChannelAttention(Protocol):
 
 class Sampling(Protocol):
     def farthest_point_sample(
-        self, xyz: Tensor, bounds: Tensor | None, longest: int, start: int, index: Tensor, sample_bounds: Tensor | None
-    ) -> None:
-        """Fills `index`: (clouds, count), or flat with `sample_bounds`."""
+        self, xyz: Tensor, bounds: Tensor | None, longest: int, start: int | Tensor, index: Tensor,
+        sample_bounds: Tensor | None,
+    ) -> None:  # fmt: skip
+        """Fills `index`: (clouds, count), or flat with `sample_bounds`. `start` may be (clouds,) and contiguous."""
 
 
-class Search(Protocol):
+class NearestSearch(Protocol):
     def knn(
         self, xyz: Tensor, queries: Tensor, bounds: Tensor | None, query_bounds: Tensor | None,
         index: Tensor, distance: Tensor,
     ) -> None:  # fmt: skip
         """Fills `index` and `distance`, (..., queries, k)."""
 
+
+class Search(NearestSearch, Protocol):
     def ball_query(
         self, xyz: Tensor, queries: Tensor, bounds: Tensor | None, query_bounds: Tensor | None,
         radius: float, index: Tensor,
@@ -146,5 +149,6 @@ class Backend(NamedTuple):
     channel_attention: ChannelAttention
     sampling: Sampling
     search: Search
+    feature_search: NearestSearch  # in more than three dimensions
     grouping: Grouping
     convolution: Convolution

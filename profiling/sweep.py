@@ -127,7 +127,8 @@ def _check(
 def _check_case(case: Case, device: torch.device) -> None:
     if case.batch * max(case.heads, 1) * case.points * max(case.width, case.neighbors, 3) > MAX_ELEMENTS:
         raise ValueError(f"{case.workload} at {case.label} has inputs of more than {MAX_ELEMENTS:,} elements")
-    is_quadratic = WORKLOADS[case.workload].quadratic and case.workload not in GEOMETRY  # our searches have an index
+    has_index = case.workload in GEOMETRY and case.workload != "feature-knn"
+    is_quadratic = WORKLOADS[case.workload].quadratic and not has_index
     if is_quadratic and case.batch * max(case.heads, 1) * case.points**2 > MAX_SCORES[device.type]:
         raise ValueError(
             f"{case.workload} at {case.label} has more than {MAX_SCORES[device.type]:,} scores, too many to time on "

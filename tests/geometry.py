@@ -57,6 +57,6 @@ def on_x(*values, dtype=torch.float32):
     return torch.nn.functional.pad(torch.tensor(values, dtype=dtype, device=DEVICE)[None, :, None], (0, 2))
 
 
-def lattice(*shape, side=16):
+def lattice(*shape, side=16, dims=3):
     """Points whose distances are exact in float32, with many ties and copies, so that backends must agree fully."""
-    return torch.randint(side, (*shape, 3), device=DEVICE) / side
+    return torch.randint(side, (*shape, dims), device=DEVICE) / side

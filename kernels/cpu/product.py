@@ -1,5 +1,6 @@
 """The one matrix product of the CPU kernels. It keeps a block of the result in registers while it sums."""
 
+from collections.abc import Callable
 from typing import Any
 
 from numba import types
@@ -27,18 +28,46 @@ def product(
     to whole vectors. Each sum runs in the order of k, in runs of SUM_RUN terms that are then added up, whatever the
     shape of the block that holds it.
     """
+
+    def term(x: Any, y: Any, total: Any) -> Any:
+        return call_lanewise(emit, "fma", x, y, total)
+
+    _emit_sums(emit, term, c, c_stride, a, a_stride, a_step.value, b, b_stride, rows, columns, depth, adds.value)
+
+
+@primitive(types.void)
+@outlined
+def squared_distances(
+    emit: Emitter, c: Operand, c_stride: Operand, a: Operand, a_stride: Operand, b: Operand, b_stride: Operand,
+    rows: Operand, columns: Operand, depth: Operand,
+) -> None:  # fmt: skip
+    """Like `product`, but c holds the squared distance from each row of a to each column of b."""
+
+    def term(x: Any, y: Any, total: Any) -> Any:
+        offset = emit.builder.fsub(x, y)
+        return call_lanewise(emit, "fma", offset, offset, total)
+
+    never = emit.context.get_constant(types.boolean, False)
+    _emit_sums(emit, term, c, c_stride, a, a_stride, I64(1), b, b_stride, rows, columns, depth, never)
+
+
+def _emit_sums(
+    emit: Emitter, add_term: Callable[[Any, Any, Any], Any], c: Operand, c_stride: Operand, a: Operand,
+    a_stride: Operand, a_step: Any, b: Operand, b_stride: Operand, rows: Operand, columns: Operand, depth: Operand,
+    adds: Any,
+) -> None:  # fmt: skip
     code, widest = emit.builder, max(_BLOCKS)
     vectors = code.udiv(code.add(columns.value, I64(LANES - 1)), I64(LANES))
 
     def panel(first_term: Any, first_vector: Any, width: int) -> None:
         column = code.mul(first_vector, I64(LANES))
         terms = emit.call("llvm.smin.i64", I64, code.sub(depth.value, first_term), I64(SUM_RUN))
-        is_adding = code.or_(adds.value, code.icmp_signed(">", first_term, I64(0)))
+        is_adding = code.or_(adds, code.icmp_signed(">", first_term, I64(0)))
         tall, short = _BLOCKS[width][0], _BLOCKS[width][-1]
         with emit.advancing(rows.value) as (row, step):
             left = code.sub(rows.value, row)
             target = shifted(emit, c, code.add(code.mul(row, c_stride.value), column))
-            of_a = shifted(emit, a, code.add(code.mul(row, a_stride.value), code.mul(first_term, a_step.value)))
+            of_a = shifted(emit, a, code.add(code.mul(row, a_stride.value), code.mul(first_term, a_step)))
             of_b = shifted(emit, b, code.add(code.mul(first_term, b_stride.value), column))
             # Two short blocks waste less than a tall one and a nearly empty one.
             is_short = code.or_(code.icmp_signed("<=", left, I64(short)), code.icmp_signed("==", left, I64(2 * short)))
@@ -52,12 +81,12 @@ def product(
         numbers = [emit.call("llvm.smin.i64", I64, I64(row), code.sub(count, I64(1))) for row in range(height)]
         starts = [shifted(emit, left, code.mul(number, a_stride.value)) for number in numbers]
         with emit.loop(terms) as loop:
-            along, across = code.mul(loop.index, a_step.value), code.mul(loop.index, b_stride.value)
+            along, across = code.mul(loop.index, a_step), code.mul(loop.index, b_stride.value)
             factors = [emit_load(emit, right, code.add(across, I64(vector * LANES))) for vector in range(width)]
             for start, row_sums in zip(starts, sums, strict=True):
                 factor = broadcast(emit, code.load(address_of(emit, start, along, I64(1))))
                 for other, total in zip(factors, row_sums, strict=True):
-                    code.store(call_lanewise(emit, "fma", factor, other, code.load(total)), total)
+                    code.store(add_term(factor, other, code.load(total)), total)
         return sums
 
     def write(target: Operand, count: Any, sums: list[list[Any]], is_adding: Any) -> None:

@@ -46,13 +46,20 @@ class Best(NamedTuple):
 
 
 @inline
-def take_best(worker: Worker, k: int, real: Any) -> Best:
-    costs, rows = take(worker, padded(k), real), take(worker, padded(k), np.int32)
+def take_best(worker: Worker, k: int, real: Any, queries: int) -> Best:
+    """Scratch for the results of so many queries at once, which `nth_best` tells apart."""
+    costs, rows = take(worker, queries * padded(k), real), take(worker, queries * padded(k), np.int32)
     return Best(k, costs, rows, take(worker, MOST_LEVELS * LANES, real), take(worker, LANES, real))
 
 
 @inline
-def _clear(best: Best) -> None:
+def nth_best(best: Best, query: int) -> Best:
+    offset = query * padded(best.k)
+    return Best(best.k, best.costs + offset, best.rows + offset, best.pending, best.leaf)
+
+
+@inline
+def clear(best: Best) -> None:
     for slot in range(0, best.k, LANES):
         store(best.costs, slot, np.inf)
         store(best.rows, slot, -1)
@@ -61,7 +68,7 @@ def _clear(best: Best) -> None:
 @inline
 def scan_ball(tree: Tree, query: Point, squared_radius: float, best: Best) -> bool:
     """Reads a tree whose points are still in the order of their rows. Gives up, with False, if it finds too few."""
-    _clear(best)
+    clear(best)
     found = 0
     for begin in range(0, tree.count, 4 * LANES):
         if begin >= SCAN_POINTS * (found + 2):
@@ -80,7 +87,7 @@ def scan_ball(tree: Tree, query: Point, squared_radius: float, best: Best) -> bo
 @jit
 def search_tree(tree: Tree, home: int, query: Point, squared_radius: float, best: Best, real: Any) -> None:
     """Searches a ball, or for the nearest points if the radius is negative. It starts at `home`, a leaf or the root."""
-    _clear(best)
+    clear(best)
     level, child = tree.levels if home else 0, home
     for above in range(level - 1, -1, -1):
         node = (child - 1) >> 4
@@ -102,7 +109,7 @@ def search_tree(tree: Tree, home: int, query: Point, squared_radius: float, best
                 costs = _costs(point_distances(tree, place, query), rows, squared_radius, real)
                 better = mask_bits(_precedes(costs, rows, worst, worst_row))
                 if better:
-                    taken = _take(best, taken, costs, tree.rows + place, better)
+                    taken = insert_lanes(best, taken, costs, tree.rows + place, better)
                     worst, worst_row = best.costs[best.k - 1], best.rows[best.k - 1]
             node, level, choices = (first - 1) >> 4, level - 1, choices - 1
             costs = load(best.pending, level * LANES)
@@ -135,7 +142,7 @@ def _precedes(cost: Vector, row: Vector, other_cost: Vector, other_row: Vector) 
 
 
 @inline
-def _take(best: Best, taken: int, costs: Vector, rows: Pointer, lanes: int) -> int:
+def insert_lanes(best: Best, taken: int, costs: Vector, rows: Pointer, lanes: int) -> int:
     """Inserts some lanes of a leaf into `best`, which has been given `taken` points so far. Returns the new number."""
     store(best.leaf, 0, costs)
     if best.k == 1:

@@ -12,7 +12,7 @@ from torch import Tensor
 from pointattn.kernels.cpu.compiler import inline, jit
 from pointattn.kernels.cpu.launch import BAD_BOUNDS, Kernel, Worker, fail, join, take, tasks
 from pointattn.kernels.cpu.pointers import Pointer
-from pointattn.kernels.cpu.records import elements, stride
+from pointattn.kernels.cpu.records import elements, is_given, stride
 from pointattn.kernels.cpu.spans import cloud_span, count_clouds, longest_cloud, offset_of
 from pointattn.kernels.cpu.tree import (
     BUILD_SCRATCH,
@@ -53,14 +53,16 @@ class Call(NamedTuple):
     xyz: Tensor  # (batch, rows, 3)
     bounds: Tensor | None
     start: int
+    starts: Tensor | None  # (clouds,), in place of `start`
     index: Tensor  # (batch, samples)
     sample_bounds: Tensor | None
 
 
 def farthest_point_sample(
-    xyz: Tensor, bounds: Tensor | None, longest: int, start: int, index: Tensor, sample_bounds: Tensor | None
+    xyz: Tensor, bounds: Tensor | None, longest: int, start: int | Tensor, index: Tensor, sample_bounds: Tensor | None
 ) -> None:
-    call = Call(as_batch(xyz), bounds, start, index if sample_bounds is None else index.unsqueeze(0), sample_bounds)
+    starts = (0, start) if isinstance(start, Tensor) else (start, None)
+    call = Call(as_batch(xyz), bounds, *starts, index if sample_bounds is None else index.unsqueeze(0), sample_bounds)
     kernel = _sample_float32 if xyz.dtype == torch.float32 else _sample_float64
     is_one_cloud = xyz.numel() == 3 * longest
     kernel(call, 0 if is_one_cloud else 20 * xyz.numel() + 300 * index.numel())
@@ -100,15 +102,16 @@ def _sample(worker: Worker, call: Call, real: Any) -> None:
         span, samples = cloud_span(xyz, call.bounds, cloud), cloud_span(call.index, call.sample_bounds, cloud)
         if samples.rows == 0:
             continue
-        if samples.rows > span.rows or not 0 <= call.start < span.rows:
+        row = elements(call.starts, np.int64)[cloud] if is_given(call.starts) else call.start
+        if samples.rows > span.rows or not 0 <= row < span.rows:
             fail(worker, BAD_BOUNDS)
             continue
         source, tree = elements(xyz, real) + offset_of(xyz, span), tree_at(memory, span.rows)
         is_scan = span.rows <= _SCAN_POINTS or samples.rows <= _SCAN_SAMPLES
         build(tree, source, xyz, span.rows if is_scan else 4 * span.rows // samples.rows, scratch)
         farthest = Farthest(tree.spare, of_children, rows)
-        _begin(tree, farthest, call.start, real)
-        index, row = elements(call.index, np.int64) + offset_of(call.index, samples), call.start
+        _begin(tree, farthest, row, real)
+        index = elements(call.index, np.int64) + offset_of(call.index, samples)
         index[0] = span.start + row
         for number in range(1, samples.rows):
             point, step = source + row * stride(xyz, 1), stride(xyz, 2)

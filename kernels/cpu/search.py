@@ -38,7 +38,7 @@ _room_for = inspect.unwrap(room_for)  # as plain Python
 class Clouds(NamedTuple):
     xyz: Tensor  # (batch, rows, 3)
     bounds: Tensor | None
-    trees: Tensor  # memory for the tree of each cloud
+    trees: Tensor | None = None  # memory for the tree of each cloud
 
 
 class Call(NamedTuple):
@@ -100,12 +100,8 @@ def _search_float64(call: Call) -> None:
 def _search(worker: Worker, call: Call, real: Any) -> None:
     """The first tasks build a tree each. The others take a run of queries, which may span several clouds."""
     points, queries = call.points, call.queries
-    clouds, total = count_clouds(points.xyz, points.bounds), size(queries.xyz, 0) * size(queries.xyz, 1)
-    longest_cloud(worker, points.xyz, points.bounds)
-    longest_cloud(worker, queries.xyz, queries.bounds)
-    if count_clouds(queries.xyz, queries.bounds) != clouds:
-        fail(worker, BAD_BOUNDS)
-    best, scratch = take_best(worker, call.k, real), take(worker, BUILD_SCRATCH, np.int32)
+    clouds, total = check_clouds(worker, points, queries), size(queries.xyz, 0) * size(queries.xyz, 1)
+    best, scratch = take_best(worker, call.k, real, 1), take(worker, BUILD_SCRATCH, np.int32)
     trees = clouds if call.is_self else 2 * clouds
     built = take_turns(worker, trees)
     for task in tasks(worker, trees + (total + _TASK_QUERIES - 1) // _TASK_QUERIES):
@@ -114,11 +110,11 @@ def _search(worker: Worker, call: Call, real: Any) -> None:
             pass_turn(built, task, 0)
             continue
         begin = (task - trees) * _TASK_QUERIES
-        end, cloud = min(begin + _TASK_QUERIES, total), _cloud_at(queries, clouds, begin)
+        end, cloud = min(begin + _TASK_QUERIES, total), cloud_at(queries, clouds, begin)
         while begin < end:
             await_turn(built, cloud, 1)
             await_turn(built, trees - clouds + cloud, 1)
-            stop = min(end, _first_row(queries, cloud) + cloud_span(queries.xyz, queries.bounds, cloud).rows)
+            stop = min(end, first_row(queries, cloud) + cloud_span(queries.xyz, queries.bounds, cloud).rows)
             _answer(call, cloud, begin, stop, best, real)
             begin, cloud = stop, cloud + 1
 
@@ -141,13 +137,13 @@ def _build(call: Call, cloud: int, is_queries: bool, scratch: Pointer, real: Any
 def _answer(call: Call, cloud: int, begin: int, end: int, best: Best, real: Any) -> None:
     """Answers some queries of one cloud. They are counted through all clouds, in the order of their trees."""
     tree, order = _tree_of(call.points, cloud, real), _tree_of(call.queries, cloud, real)
-    first, start = _first_row(call.queries, cloud), cloud_span(call.points.xyz, call.points.bounds, cloud).start
+    first, start = first_row(call.queries, cloud), cloud_span(call.points.xyz, call.points.bounds, cloud).start
     is_ball = is_given(call.squared_radius)
     squared_radius = elements(call.squared_radius, real)[0] if is_ball else real(-1)
     answered = real(np.nan), real(np.nan), real(np.nan)
     for place in range(begin - first, end - first):
-        query, offset = point_at(order, place), (first + order.rows[place]) * call.k
-        index = elements(call.index, np.int64) + offset
+        query, row = point_at(order, place), first + order.rows[place]
+        index = elements(call.index, np.int64) + row * call.k
         if call.is_scan:
             if not scan_ball(tree, query, squared_radius, best):
                 index[0] = _UNSETTLED
@@ -159,31 +155,49 @@ def _answer(call: Call, cloud: int, begin: int, end: int, best: Best, real: Any)
                 tree, tree.first_leaf + place // LANES if call.is_self else 0, query, squared_radius, best, real
             )
             answered = query
-        for slot in range(0, call.k, LANES):
-            rows = load(best.rows, slot)
-            store_first(index, slot, call.k - slot, resize(where(rows < 0, -1, rows + start), np.int64))
-            if not is_ball:
-                distances = square_root(load(best.costs, slot))
-                store_first(elements(call.distance, real), offset + slot, call.k - slot, distances)
+        write_found(best, start, call.index, call.distance, row, real)
 
 
 @inline
-def _first_row(clouds: Clouds, cloud: int) -> int:
-    """Counted through all clouds."""
+def write_found(best: Best, start: int, index: Tensor, distance: Tensor | None, query: int, real: Any) -> None:
+    """Writes one query's results. `start` is where its cloud begins on the points axis."""
+    for slot in range(0, best.k, LANES):
+        rows, offset = load(best.rows, slot), query * best.k + slot
+        found = resize(where(rows < 0, -1, rows + start), np.int64)
+        store_first(elements(index, np.int64), offset, best.k - slot, found)
+        if is_given(distance):
+            store_first(elements(distance, real), offset, best.k - slot, square_root(load(best.costs, slot)))
+
+
+@inline
+def check_clouds(worker: Worker, points: Clouds, queries: Clouds) -> int:
+    """Fails the launch if the bounds are wrong. Returns the number of clouds."""
+    clouds = count_clouds(points.xyz, points.bounds)
+    longest_cloud(worker, points.xyz, points.bounds)
+    longest_cloud(worker, queries.xyz, queries.bounds)
+    if count_clouds(queries.xyz, queries.bounds) != clouds:
+        fail(worker, BAD_BOUNDS)
+    return clouds
+
+
+@inline
+def first_row(clouds: Clouds, cloud: int) -> int:
+    """A cloud's first row, counted through all clouds."""
     span = cloud_span(clouds.xyz, clouds.bounds, cloud)
     return span.batch * span.rows + span.start
 
 
 @inline
-def _cloud_at(clouds: Clouds, count: int, row: int) -> int:
+def cloud_at(clouds: Clouds, count: int, row: int) -> int:
+    """Which of `count` clouds holds a row that is counted through all clouds."""
     low, high = 0, count
     while high - low > 1:
         middle = (low + high) // 2
-        low, high = (middle, high) if _first_row(clouds, middle) <= row else (low, middle)
+        low, high = (middle, high) if first_row(clouds, middle) <= row else (low, middle)
     return low
 
 
 @inline
 def _tree_of(clouds: Clouds, cloud: int, real: Any) -> Tree:
-    memory = elements(clouds.trees, real) + room_for(_first_row(clouds, cloud), cloud)
+    memory = elements(clouds.trees, real) + room_for(first_row(clouds, cloud), cloud)
     return tree_at(memory, cloud_span(clouds.xyz, clouds.bounds, cloud).rows)

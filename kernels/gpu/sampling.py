@@ -35,7 +35,7 @@ _LOWEST = tl.constexpr(-(2**31))
 
 
 def farthest_point_sample(
-    xyz: Tensor, bounds: Tensor | None, longest: int, start: int, index: Tensor, sample_bounds: Tensor | None
+    xyz: Tensor, bounds: Tensor | None, longest: int, start: int | Tensor, index: Tensor, sample_bounds: Tensor | None
 ) -> None:
     """Fill `index`: (clouds, count), or flat with `sample_bounds`."""
     batch = Batch(xyz, bounds)
@@ -56,6 +56,15 @@ def farthest_point_sample(
         _cell_kernel, batch.count, xyz.device, *shared, points, boxes, nearest,
         batch.rows, cell, CELLS=_CELLS, BLOCK=_CELL_BLOCK, num_warps=8,
     )  # fmt: skip
+
+
+@triton.jit
+def _first_pick(start: tl.tensor) -> tl.tensor:
+    """`start` is one number for all clouds, or points to a number for each."""
+    if start.dtype.is_ptr():
+        return tl.load(start + tl.program_id(0)).to(tl.int32)
+    else:
+        return start
 
 
 @triton.jit
@@ -90,7 +99,7 @@ def _resident_kernel(
     finite = is_finite(x, y, z)
     nearest = tl.where(finite, INF, _NOT_FINITE)  # the padding's rows are the highest, so it comes last
     x, y, z = tl.where(finite, x, 0), tl.where(finite, y, 0), tl.where(finite, z, 0)
-    max_bits, pick = tl.full((), 1, tl.int32), start
+    max_bits, pick = tl.full((), 1, tl.int32), _first_pick(start)
     while (sample < sample_end) & (max_bits > 0):
         tl.store(index + sample, base + pick)
         nearest = tl.minimum(nearest, squared_distance((x, y, z), without_nan(load_xyz(xyz, pick, True))))
@@ -122,7 +131,7 @@ def _cell_kernel(
     box = load_boxes(boxes, tl.cdiv(total_rows.to(tl.int64), cell_rows), cell, ours)
     cell_max = tl.full((CELLS,), _LOWEST, tl.int32)
     cell_row = tl.full((CELLS,), NO_ROW, tl.int32)  # until the first pick has visited every cell
-    pick = first + start
+    pick = first + _first_pick(start)
     for sample in range(first_sample, sample_end):
         tl.store(index + sample, pick - (first if clouds.bounds is None else 0))
         centre = load_xyz(xyz, pick, True)

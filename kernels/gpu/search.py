@@ -65,7 +65,7 @@ def _search(
     index: Tensor, distance: Tensor | None,
 ) -> None:  # fmt: skip
     k, length = index.shape[-1], xyz.shape[-2]
-    slot_bits = min(max(2, (k - 1).bit_length()), _MOST_SLOT_BITS)
+    slot_bits = count_slot_bits(k)
     leaf = 2**slot_bits if slot_bits > 3 else 32
     is_self = queries.is_set_to(xyz) and query_bounds is bounds
     points = Batch(xyz, bounds)
@@ -85,6 +85,11 @@ def _search(
         tree, points.clouds, points.rows, centres.xyz, centres.clouds, order, homes, index, distance, limit, k,
         SLOT_BITS=slot_bits, LEAF=leaf, QUERIES=_TILE_KEYS // leaf, REPEATS=k > 2**slot_bits, num_warps=1,
     )  # fmt: skip
+
+
+def count_slot_bits(k: int) -> int:
+    """A query keeps 2 to this power of keys at a time."""
+    return min(max(2, (k - 1).bit_length()), _MOST_SLOT_BITS)
 
 
 def _levels(length: int, leaf: int) -> int:
@@ -133,12 +138,20 @@ def _search_kernel(
         else:
             best, worst = _visit(tree, span, -1, best, worst, goal, limit, len(tree) - 1, LEAF, SLOT_BITS, REPEATS)
         floor = worst
-        offset = row.to(tl.int64) * k + done + rank
         wanted = asked & (rank < k - done)
-        found = best.to(tl.int32) - (start if clouds.bounds is None else 0)
-        _store_tile(index + offset, tl.where(best < missing, found, -1), wanted)
-        if distance is not None:
-            _store_tile(distance + offset, tl.sqrt_rn((best >> 32).to(tl.int32).to(tl.float32, bitcast=True)), wanted)
+        store_found(index, distance, row.to(tl.int64) * k + done + rank, wanted, best, missing, clouds, start)
+
+
+@triton.jit
+def store_found(
+    index: tl.tensor, distance: tl.tensor, offset: tl.tensor, wanted: tl.tensor, best: tl.tensor, missing: tl.tensor,
+    clouds: Clouds, start: tl.tensor,
+) -> None:  # fmt: skip
+    """Stores the indices and distances that a tile of keys holds. `start` is the first row of their cloud."""
+    found = best.to(tl.int32) - (start if clouds.bounds is None else 0)
+    _store_tile(index + offset, tl.where(best < missing, found, -1), wanted)
+    if distance is not None:
+        _store_tile(distance + offset, tl.sqrt_rn((best >> 32).to(tl.int32).to(tl.float32, bitcast=True)), wanted)
 
 
 @triton.jit
@@ -186,8 +199,18 @@ def _take(
     TILE: tl.constexpr = (points[0].numel // best.shape[1], best.shape[1])
     x, y, z = tl.reshape(points[0], TILE), tl.reshape(points[1], TILE), tl.reshape(points[2], TILE)
     keys = _key(squared_distance(centre, (x, y, z)), tl.reshape(points[3], TILE), limit)
+    return merge_keys(keys, best, worst, (floor, rank, wanted), _no_key(limit), SLOT_BITS, REPEATS)
+
+
+@triton.jit
+def merge_keys(
+    keys: tl.tensor, best: tl.tensor, worst: tl.tensor, goal: tl.tuple, missing: tl.tensor,
+    SLOT_BITS: tl.constexpr, REPEATS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    """The new `best` and `worst`, given a tile of (points, queries) keys."""
+    floor, rank, wanted = goal
     if REPEATS:
-        keys = tl.where(keys > floor, keys, _no_key(limit))
+        keys = tl.where(keys > floor, keys, missing)
     if keys.shape[0] == best.shape[0]:
         if tl.max((keys < worst).to(tl.int32)) > 0:
             best = merge_tile(best, keys, rank, SLOT_BITS)
@@ -195,9 +218,9 @@ def _take(
     else:  # with few slots a tile seldom holds a better key, so keys enter one at a time
         key = tl.min(keys, 0, keep_dims=True)
         while tl.max((key < worst).to(tl.int32)) > 0:
-            best = merge_one(best, tl.where(key < worst, key, _no_key(limit)), rank, SLOT_BITS)
+            best = merge_one(best, tl.where(key < worst, key, missing), rank, SLOT_BITS)
             worst = tl.minimum(worst, tl.max(tl.where(wanted, best, -1), 0, keep_dims=True))
-            key = tl.min(tl.where(keys > key, keys, _no_key(limit)), 0, keep_dims=True)
+            key = tl.min(tl.where(keys > key, keys, missing), 0, keep_dims=True)
     return best, worst
 
 
@@ -217,11 +240,16 @@ def _store_tile(target: tl.tensor, values: tl.tensor, wanted: tl.tensor) -> None
 
 
 @triton.jit
+def nearest_key(squared: tl.tensor, row: tl.tensor) -> tl.tensor:
+    # Floats that are not negative order as their bits do.
+    bits = tl.where(squared < INF, squared, INF).to(tl.int32, bitcast=True)
+    return (bits.to(tl.int64) << 32) | tl.cast(row, tl.uint32).to(tl.int64)
+
+
+@triton.jit
 def _key(squared: tl.tensor, row: tl.tensor, limit: tl.tensor) -> tl.tensor:
     if limit is None:
-        # Floats that are not negative order as their bits do.
-        bits = tl.where(squared < INF, squared, INF).to(tl.int32, bitcast=True)
-        key = (bits.to(tl.int64) << 32) | tl.cast(row, tl.uint32).to(tl.int64)
+        key = nearest_key(squared, row)
     else:
         key = tl.where(squared < limit, row, NO_ROW)
     return key

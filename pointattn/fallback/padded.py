@@ -20,7 +20,7 @@ class Padded:
             self.real = self.rows < bounds[1:][self.clouds, None]
 
     def read(self, xyz: Tensor) -> Tensor:
-        """(clouds, longest, 3)."""
+        """(clouds, longest, dims)."""
         if self.rows is None:
             return xyz[self.clouds]
         return xyz[self.rows.clamp(max=len(xyz) - 1)].masked_fill_(~self.real[..., None], torch.nan)

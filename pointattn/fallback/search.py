@@ -8,8 +8,8 @@ from torch import Tensor
 from pointattn.fallback import host
 from pointattn.fallback.padded import padded_batches
 
-# Distances held at once.
-_CHUNK = 2**21
+# Differences of coordinates held at once.
+_CHUNK = 3 * 2**21
 # Larger clouds are searched on the host.
 _DEVICE_POINTS = 2**15
 
@@ -18,10 +18,12 @@ def knn(
     xyz: Tensor, queries: Tensor, bounds: Tensor | None, query_bounds: Tensor | None, index: Tensor, distance: Tensor
 ) -> None:
     """Fill `index` and `distance`, (..., queries, k)."""
-    if _is_for_host(xyz, bounds):
-        from pointattn.kernels.cpu import search
+    is_features = xyz.shape[-1] > 3 and xyz.dtype == torch.float32
+    if host.can_help(xyz) if is_features else _is_for_host(xyz, bounds):
+        from pointattn.kernels.cpu import feature_search, search
 
-        host.run(search.knn, [index, distance], xyz, queries, bounds, query_bounds, index, distance)
+        kernel = feature_search.knn if is_features else search.knn
+        host.run(kernel, [index, distance], xyz, queries, bounds, query_bounds, index, distance)
         return
     for points, centres in padded_batches((xyz, bounds), (queries, query_bounds)):
         batch, query_batch, k = points.read(xyz), centres.read(queries), min(index.shape[-1], points.length)
@@ -51,8 +53,16 @@ def ball_query(
         centres.write(index, points.renumbered(found.masked_fill_(found == points.length, -1)))
 
 
+def sum_squares(offsets: Tensor) -> Tensor:
+    """The sum of squares along the first axis. It overwrites the offsets."""
+    squares = offsets.square_()
+    return squares[0].add_(squares[1]).add_(squares[2]) if len(squares) == 3 else squares.sum(0)
+
+
 def _is_for_host(xyz: Tensor, bounds: Tensor | None) -> bool:
-    return host.can_help(xyz) and (xyz.shape[1] if bounds is None else int(bounds.diff().max())) > _DEVICE_POINTS
+    if xyz.shape[-1] > 3 or not host.can_help(xyz):
+        return False
+    return (xyz.shape[1] if bounds is None else int(bounds.diff().max())) > _DEVICE_POINTS
 
 
 def _lowest(squared: Tensor, k: int) -> tuple[Tensor, Tensor]:
@@ -75,7 +85,7 @@ def _squared_distances(xyz: Tensor, queries: Tensor) -> Iterator[tuple[tuple[sli
     """Chunks of (clouds, queries), each with its (clouds, queries, points) squared distances, in one buffer."""
     if not (xyz.numel() and queries.numel()):
         return
-    rows = max(1, _CHUNK // xyz.shape[1])
+    rows = max(1, _CHUNK // xyz[0].numel())
     clouds = max(1, rows // queries.shape[1])
     planes, query_planes = (x.permute(2, 0, 1).contiguous() for x in (xyz, queries))
     buffer = xyz.new_empty(0)
@@ -83,5 +93,4 @@ def _squared_distances(xyz: Tensor, queries: Tensor) -> Iterator[tuple[tuple[sli
         for row in range(0, queries.shape[1], rows):
             chunk = slice(cloud, cloud + clouds), slice(row, row + rows)
             here, centres = planes[:, chunk[0], None], query_planes[:, chunk[0], chunk[1], None]
-            x, y, z = torch.sub(here, centres, out=buffer.resize_(3, *centres.shape[1:3], xyz.shape[1])).square_()
-            yield chunk, x.add_(y).add_(z)
+            yield chunk, sum_squares(torch.sub(here, centres, out=buffer.resize_(*centres.shape[:3], xyz.shape[1])))

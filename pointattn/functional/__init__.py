@@ -1,9 +1,11 @@
 """The operators as functions. Heads come last: (batch, points, heads, dim), or (total, heads, dim) when packed."""
 
 from pointattn.functional.attention import AttentionMap, point_attention, reconstruct_tokens, weighted_cross_attention
+from pointattn.functional.chamfer import chamfer_distance
 from pointattn.functional.channel import channel_attention, projected_channel_attention
 from pointattn.functional.convolution import NeighborTable, neighbor_table, submanifold_conv
-from pointattn.functional.geometry import ball_query, farthest_point_sample, group, interpolate, knn, neighbor_max
+from pointattn.functional.geometry import ball_query, group, interpolate, knn, neighbor_max
+from pointattn.functional.sampling import farthest_point_sample, sample_packing
 from pointattn.functional.supertokens import Assignment, offset_attention, supertoken_pool, supertoken_unpool
 
 __all__ = [
@@ -11,6 +13,7 @@ __all__ = [
     "AttentionMap",
     "NeighborTable",
     "ball_query",
+    "chamfer_distance",
     "channel_attention",
     "farthest_point_sample",
     "group",
@@ -22,6 +25,7 @@ __all__ = [
     "point_attention",
     "projected_channel_attention",
     "reconstruct_tokens",
+    "sample_packing",
     "submanifold_conv",
     "supertoken_pool",
     "supertoken_unpool",

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pointattn.backend import current_backend
 from pointattn.checks import autocast_features, check_clouds, check_shape
-from pointattn.functional.geometry import MAX_POINTS
+from pointattn.functional.coordinates import MAX_POINTS
 from pointattn.neighbor_table import NeighborTable
 from pointattn.ops.convolution import NEIGHBOR_TABLE, SUBMANIFOLD_CONV
 from pointattn.packing import Packing

@@ -1,67 +1,37 @@
-"""Sampling, neighbour search and grouping.
+"""Neighbour search and grouping.
 
 Indices are int64. They count within the points axis, which for packed clouds is the packed axis; -1 is a missing
 neighbour. A point with a NaN or infinite coordinate is nobody's neighbour, and has none.
 """
 
-from numbers import Integral
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
 from pointattn.backend import current_backend
-from pointattn.checks import autocast_features, check_clouds, check_float, check_queries, check_shape
+from pointattn.checks import autocast_features, check_float, check_shape
 from pointattn.functional.arguments import bounds_of
-from pointattn.ops.geometry import BALL_QUERY, FARTHEST_POINT_SAMPLE, KNN, check_radius, check_sample_sizes
+from pointattn.functional.coordinates import check_integer, read_search
+from pointattn.ops.geometry import BALL_QUERY, KNN, check_radius
 from pointattn.ops.grouping import NEIGHBOR_MAX, NEIGHBOR_SUM, check_index_range
-from pointattn.ops.operator import may_need_gradient
+from pointattn.ops.operator import is_intercepted, may_need_gradient
 from pointattn.packing import Packing
 from pointattn.reference import geometry as reference
-
-# The searches number the rows of a batch in 32 bits.
-MAX_POINTS = 10**9
+from pointattn.torch_internals import has_tangent, is_transformed
 
 
 class Neighbors(NamedTuple):
-    """The result of `knn`, both (..., queries, k). A missing neighbour has index -1 and distance inf."""
+    """The result of `knn`.
+
+    Attributes:
+        index: (..., queries, k) int64, and -1 for a missing neighbour.
+        distance: (..., queries, k), and inf for a missing neighbour.
+    """
 
     index: Tensor  # type: ignore[assignment]
     distance: Tensor
-
-
-def farthest_point_sample(
-    xyz: Tensor, count: int | Packing, *, start: int = 0, packing: Packing | None = None
-) -> Tensor:
-    """Pick points one by one, each the farthest from those before it. Ties go to the lowest index; none repeats.
-
-    Args:
-        xyz: (batch, points, 3), or (total, 3) with `packing`.
-        count: how many to pick from every cloud, or the Packing of the samples. At most a cloud's size.
-        start: the first pick, counted within each cloud.
-        packing: where each cloud lies in `xyz`, if it is packed.
-
-    Returns:
-        (clouds, count), or (count.total,) if `count` is a Packing.
-    """
-    clouds = check_clouds("xyz", xyz, packing, 3)
-    _check_coordinates("xyz", xyz, xyz.device)
-    start = _check_integer("start", start, 0)
-    samples = count if isinstance(count, Packing) else None
-    size = count.total if isinstance(count, Packing) else _check_integer("count", count, 0)
-    if samples is not None and samples.clouds != clouds:
-        raise ValueError(f"count must hold as many clouds as the points do, {clouds}; got {samples.clouds}")
-    xyz = _as_dtype(xyz.detach(), _coordinate_dtype(xyz, xyz))
-    host_bounds = (None if packing is None else packing.bounds, None if samples is None else samples.bounds)
-    backend = current_backend()
-    if backend != "reference":
-        bounds = (bounds_of(packing, xyz), bounds_of(samples, xyz))
-        return FARTHEST_POINT_SAMPLE(xyz, *bounds, *host_bounds, size, start, backend)
-    check_sample_sizes(xyz, *host_bounds, size, start)
-    if samples is None:
-        return reference.farthest_point_sample(xyz, [size] * clouds, start, packing).view(clouds, size)
-    return reference.farthest_point_sample(xyz, samples.lengths.tolist(), start, packing)
 
 
 def knn(
@@ -70,17 +40,18 @@ def knn(
     """The k nearest points to each query, exactly: nearest first, ties to the lowest index.
 
     Args:
-        xyz: (batch, points, 3), or (total, 3) with `packing`.
-        queries: (batch, queries, 3), or (total queries, 3) with `query_packing` (by default, `packing`).
+        xyz: (batch, points, dims), or (total, dims) with `packing`. The points may be features of any width.
+        queries: (batch, queries, dims), or (total queries, dims) if they are packed.
         k: any number from 1. A cloud with fewer points gives -1 for the rest.
-        packing, query_packing: where each cloud lies in `xyz` and in `queries`, if they are packed.
+        packing: where each cloud lies in `xyz`, if it is packed.
+        query_packing: where each cloud lies in `queries`, if they are packed. By default it is `packing`.
 
     Returns:
         The index and the Euclidean distance, both (..., queries, k). The distance carries gradients to the
         coordinates, and is float32 unless they are float64.
     """
-    xyz, queries, query_packing = _check_search(xyz, queries, packing, query_packing)
-    return _nearest(xyz, queries, _check_integer("k", k, 1), packing, query_packing)
+    xyz, queries, query_packing = read_search(xyz, queries, packing, query_packing, "dims")
+    return _nearest(xyz, queries, check_integer("k", k, 1), packing, query_packing)
 
 
 def ball_query(
@@ -95,15 +66,24 @@ def ball_query(
     """The first k points, in index order, that are nearer than `radius` to each query (PointNet++'s rule).
 
     Args:
-        xyz, queries, packing, query_packing: as for `knn`.
+        xyz: (batch, points, 3), or (total, 3) with `packing`.
+        queries: (batch, queries, 3), or (total queries, 3) if they are packed.
         radius: 0 or more, in the unit of the coordinates.
         k: any number from 1.
+        packing: where each cloud lies in `xyz`, if it is packed.
+        query_packing: where each cloud lies in `queries`, if they are packed. By default it is `packing`.
 
     Returns:
         (..., queries, k), rising, and then -1 where the ball holds fewer than k points.
     """
-    xyz, queries, query_packing = _check_search(xyz, queries, packing, query_packing)
-    k = _check_integer("k", k, 1)
+    return search_balls(*read_search(xyz, queries, packing, query_packing), packing, radius, k)
+
+
+def search_balls(
+    xyz: Tensor, queries: Tensor, query_packing: Packing | None, packing: Packing | None, radius: float, k: int
+) -> Tensor:
+    """`ball_query` in any number of dimensions, given the three results of `read_search`."""
+    k = check_integer("k", k, 1)
     backend = current_backend()
     if backend == "reference":
         check_radius(radius)
@@ -124,12 +104,15 @@ def interpolate(
 
     Args:
         features: (batch, points, channels), or (total, channels) with `packing`.
-        xyz, queries, packing, query_packing: as for `knn`.
+        xyz: (batch, points, 3), or (total, 3) with `packing`.
+        queries: (batch, queries, 3), or (total queries, 3) if they are packed.
+        packing: where each cloud lies in `xyz`, if it is packed.
+        query_packing: where each cloud lies in `queries`, if they are packed. By default it is `packing`.
 
     Returns:
         (..., queries, channels). A query with no neighbour gets 0.
     """
-    xyz, queries, query_packing = _check_search(xyz, queries, packing, query_packing)
+    xyz, queries, query_packing = read_search(xyz, queries, packing, query_packing)
     check_shape("features", features, (*xyz.shape[:-1], "channels"))
     check_float("features", features, xyz.device)
     (features,) = autocast_features(features=features)
@@ -159,7 +142,7 @@ def neighbor_max(features: Tensor, index: Tensor) -> Tensor:
     """
     _check_grouping(features, index)
     check_shape("index", index, ("batch", "queries", "k"), *([("queries", "k")] if features.ndim == 2 else []))
-    _check_integer("k, the last axis of index,", index.shape[-1], 1)
+    check_integer("k, the last axis of index,", index.shape[-1], 1)
     (features,) = autocast_features(features=features)
     table, rows = _batched(features, index)
     backend = current_backend()
@@ -183,14 +166,15 @@ def group(features: Tensor, index: Tensor) -> Tensor:
     """
     _check_grouping(features, index)
     points, channels = features.shape[-2:]
-    # The zeros go last. An index out of range goes past them and raises, rather than read another cloud.
+    # A last row of zeros serves the index -1. Any other index out of range is sent past that row, so that it raises
+    # an error and never reads another cloud.
     table = torch.nn.functional.pad(features.flatten(0, -2), (0, 0, 0, 1))
     zeros = table.shape[0] - 1
     rows = index.long()
     if features.ndim == 3:
         rows = rows + points * torch.arange(index.shape[0], device=index.device).view(-1, *[1] * (index.ndim - 1))
     rows = torch.where((index >= 0) & (index < points), rows, zeros + (index != -1)).flatten()
-    # Each is the one whose backward pass adds in a fixed order on that device.
+    # The backward pass of `index_select` adds in a fixed order on a CPU, and that of indexing does on a GPU.
     return (table.index_select(0, rows) if table.is_cpu else table[rows]).view(*index.shape, channels)
 
 
@@ -203,28 +187,44 @@ def _nearest(xyz: Tensor, queries: Tensor, k: int, packing: Packing | None, quer
         bounds = (bounds_of(packing, xyz), bounds_of(query_packing, xyz))
         if not (_is_differentiated(xyz) or _is_differentiated(queries)):
             return Neighbors(*KNN(xyz, queries, *bounds, k, backend))
-        index, _ = KNN(xyz.detach(), queries.detach(), *bounds, k, backend)
+        index, distance = KNN(xyz.detach(), queries.detach(), *bounds, k, backend)
+        if xyz.shape[-1] > 3 and _is_plain_autograd(xyz, queries):
+            return Neighbors(index, _MeasuredDistances.apply(distance, queries, *_alike(xyz, index, query_packing)))
+    return Neighbors(index, _measure(queries, *_alike(xyz, index, query_packing)))
+
+
+def _measure(queries: Tensor, xyz: Tensor, index: Tensor) -> Tensor:
+    """The distances to the neighbours, in operations that autograd can follow."""
     missing = index < 0
-    offsets = group(*_alike(xyz, index, query_packing)) - queries[..., None, :]
-    return Neighbors(index, offsets.masked_fill(missing[..., None], 0).norm(dim=-1).masked_fill(missing, torch.inf))
+    offsets = group(xyz, index) - queries[..., None, :]
+    return offsets.masked_fill(missing[..., None], 0).norm(dim=-1).masked_fill(missing, torch.inf)
 
 
-def _check_search(
-    xyz: Tensor, queries: Tensor, packing: Packing | None, query_packing: Packing | None
-) -> tuple[Tensor, Tensor, Packing | None]:
-    """Both coordinates in one dtype, and the packing of the queries."""
-    clouds = check_clouds("xyz", xyz, packing, 3)
-    query_packing = check_queries("queries", queries, clouds, packing, query_packing, 3)
-    _check_coordinates("xyz", xyz, xyz.device)
-    _check_coordinates("queries", queries, xyz.device)
-    dtype = _coordinate_dtype(xyz, queries)
-    return _as_dtype(xyz, dtype), _as_dtype(queries, dtype), query_packing
+class _MeasuredDistances(torch.autograd.Function):
+    """Gives the distances from a search the gradients of `_measure`, which runs only in the backward pass.
+
+    In feature space its (queries, k, dims) offsets cost more than the search, and most callers use only the index.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, distance: Tensor, queries: Tensor, xyz: Tensor, index: Tensor) -> Tensor:
+        ctx.save_for_backward(queries, xyz, index.clone())  # callers often change their index in place
+        return distance.clone()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        *points, index = ctx.saved_tensors
+        create_graph = torch.is_grad_enabled()
+        with torch.enable_grad():
+            queries, xyz = (x.view_as(x) if x.requires_grad else x.detach().requires_grad_() for x in points)
+            grads = torch.autograd.grad(_measure(queries, xyz, index), (queries, xyz), grad, create_graph=create_graph)
+        return None, *grads, None
 
 
-def _check_coordinates(name: str, xyz: Tensor, device: torch.device) -> None:
-    check_float(name, xyz, device)
-    if xyz.numel() > 3 * MAX_POINTS:
-        raise ValueError(f"{name} may hold {MAX_POINTS:,} points in all its clouds; got {xyz.numel() // 3:,}")
+def _is_plain_autograd(xyz: Tensor, queries: Tensor) -> bool:
+    if torch.compiler.is_compiling():  # the compiler drops distances that nobody uses
+        return False
+    return not (is_transformed() or has_tangent(xyz, queries) or is_intercepted(xyz))
 
 
 def _check_grouping(features: Tensor, index: Tensor) -> None:
@@ -235,24 +235,6 @@ def _check_grouping(features: Tensor, index: Tensor) -> None:
         raise ValueError(f"index must be on the device of the features, {features.device}; got {index.device}")
     if features.ndim == 3 and index.shape[:1] != features.shape[:1]:
         raise ValueError(f"index must hold as many clouds as the features, {len(features)}; got {tuple(index.shape)}")
-
-
-def _check_integer(name: str, value: int, least: int) -> int:
-    if not isinstance(value, (int, torch.SymInt)):
-        if not isinstance(value, Integral):
-            raise TypeError(f"{name} must be an integer; got {type(value).__name__}")
-        value = int(value)
-    if value < least:
-        raise ValueError(f"{name} must be {least} or more; got {value}")
-    return value
-
-
-def _coordinate_dtype(xyz: Tensor, queries: Tensor) -> torch.dtype:
-    return torch.float64 if torch.float64 in (xyz.dtype, queries.dtype) else torch.float32
-
-
-def _as_dtype(tensor: Tensor, dtype: torch.dtype) -> Tensor:
-    return tensor if tensor.dtype == dtype else tensor.to(dtype)  # `to` takes a microsecond to do nothing
 
 
 def _is_differentiated(xyz: Tensor) -> bool:

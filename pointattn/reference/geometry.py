@@ -9,10 +9,10 @@ from torch.nn.functional import pad
 from pointattn.packing import Packing
 
 
-def farthest_point_sample(xyz: Tensor, counts: list[int], start: int, packing: Packing | None) -> Tensor:
+def farthest_point_sample(xyz: Tensor, counts: list[int], starts: list[int], packing: Packing | None) -> Tensor:
     """The samples of every cloud, one cloud after another: (sum of counts,)."""
     picks = [xyz.new_empty(0, dtype=torch.int64)]
-    for (first, points), count in zip(_clouds(xyz, packing), counts, strict=True):
+    for (first, points), count, start in zip(_clouds(xyz, packing), counts, starts, strict=True):
         nearest = torch.where(points.isfinite().all(-1), torch.inf, -1).to(points.dtype)
         pick = torch.tensor([start], device=xyz.device)
         for _ in range(count):
@@ -35,6 +35,19 @@ def ball_query(
     return _lowest(
         lambda squared: torch.where(squared < radius * radius, 0, torch.inf), xyz, queries, k, packing, query_packing
     )
+
+
+def chamfer_distance(
+    xyz: Tensor, other: Tensor, squared: bool, packing: Packing | None, other_packing: Packing | None
+) -> Tensor:
+    """(clouds,): the sum of the mean distances in both directions."""
+    sums = [xyz.new_empty(0)]
+    for (_, points), (_, others) in zip(_clouds(xyz, packing), _clouds(other, other_packing), strict=True):
+        distances = (points[:, None] - others[None]).norm(dim=-1).nan_to_num(torch.inf, torch.inf)
+        nearest = [pad(matrix, (0, 1), value=torch.inf).min(1).values for matrix in (distances, distances.T)]
+        there, back = ((x.square() if squared else x).sum(0, keepdim=True) / max(len(x), 1) for x in nearest)
+        sums.append(there + back)
+    return torch.cat(sums)
 
 
 def group(features: Tensor, index: Tensor) -> Tensor:

@@ -58,6 +58,12 @@ def _grouping_inputs(make: Inputs) -> list[Any]:
     return [make.per_point(make.case.width), F.knn(xyz, xyz, min(make.case.neighbors, make.case.points)).index]
 
 
+def _chamfer_inputs(make: Inputs) -> list[Any]:
+    """A prediction and its target, which is the same cloud with its points moved a little."""
+    xyz = make.xyz()
+    return [(xyz + 0.02 * torch.randn_like(xyz)).requires_grad_(), xyz]
+
+
 def _sample(xyz: Tensor, count: int, packing: Packing | None = None) -> Tensor:
     """Indices that count within each cloud, as the rivals' do."""
     index = F.farthest_point_sample(xyz, count, packing=packing)
@@ -79,6 +85,11 @@ def _sampling_loop(xyz: Tensor, count: int) -> Tensor:
 def nearest_by_matrix(xyz: Tensor, queries: Tensor, k: int) -> tuple[Tensor, Tensor]:
     """Distances and indices."""
     return torch.cdist(queries, xyz).topk(k, largest=False)
+
+
+def _chamfer_by_matrix(xyz: Tensor, other: Tensor) -> Tensor:
+    distances = torch.cdist(xyz, other)
+    return distances.min(2).values.square().mean(1) + distances.min(1).values.square().mean(1)
 
 
 def _ball_by_matrix(xyz: Tensor, queries: Tensor, radius: float, k: int) -> Tensor:
@@ -197,6 +208,25 @@ GEOMETRY = {
         _CPU._replace(neighbors=16),
         _GPU._replace(neighbors=32),
         packs=True,
+    ),
+    "feature-knn": _search(
+        "k nearest neighbours in feature space",
+        lambda make: [make.per_point(make.case.width).detach(), make.case.neighbors],
+        ours(lambda x, k, packing=None: F.knn(x, x, k, packing=packing).distance)
+        | formula(lambda x, k: nearest_by_matrix(x, x, k)[0]),
+        _CPU._replace(width=64, neighbors=20),
+        _GPU._replace(width=64, neighbors=20),
+        packs=True,
+    ),
+    "chamfer": Workload(
+        "Chamfer distance",
+        _chamfer_inputs,
+        ours(F.chamfer_distance) | formula(_chamfer_by_matrix),
+        _CPU,
+        _GPU,
+        quadratic=True,
+        per_point=False,
+        dtypes=["float32"],
     ),
     "ball-query": _search(
         "Ball query",

@@ -84,3 +84,52 @@ def test_impossible_samples_are_refused(path):
         F.farthest_point_sample(xyz, Packing([0, 1, 2]))
     with pytest.raises(TypeError, match="count must be an integer"):
         F.farthest_point_sample(xyz, 0.5)
+
+
+def test_each_cloud_may_have_its_own_start(path):
+    xyz = on_x(0, 1, 5, 0, 9, 2)[0]
+    for start in ([2, 1], torch.tensor([2, 7, 1], dtype=torch.int32, device=DEVICE)[::2]):
+        assert F.farthest_point_sample(xyz.view(2, 3, 3), 2, start=start).tolist() == [[2, 0], [1, 0]]
+    packing, samples = Packing.from_lengths([1, 0, 2, 3]), Packing.from_lengths([1, 0, 0, 3])
+    assert F.farthest_point_sample(xyz, samples, start=[0, 0, 9, 2], packing=packing).tolist() == [0, 5, 4, 3]
+
+
+@given(lengths=st.lists(st.integers(0, 200), min_size=1, max_size=4), percent=st.integers(0, 100))
+def test_a_ratio_is_rounded_up_exactly(lengths, percent):
+    packing, xyz = Packing.from_lengths([100, *lengths]), lattice(100 + sum(lengths))
+    samples = Packing.from_lengths(-(-packing.lengths * percent // 100))
+    assert torch.equal(F.sample_packing(packing, percent / 100).bounds, samples.bounds)
+    expected = F.farthest_point_sample(xyz, samples, packing=packing)
+    assert torch.equal(F.farthest_point_sample(xyz, ratio=percent / 100, packing=packing), expected)
+    assert torch.equal(F.farthest_point_sample(xyz[None, :100], ratio=percent / 100), expected[None, :percent])
+
+
+def test_each_cloud_may_have_its_own_ratio():
+    xyz = lattice(2, 100)
+    index = F.farthest_point_sample(xyz, 7)
+    assert torch.equal(F.farthest_point_sample(xyz, ratio=[0.07, 0.025]), torch.cat([index[0], index[1, :3]]))
+
+
+def test_a_ratio_and_starts_compile_whole():
+    compiled = torch.compile(F.farthest_point_sample, backend="eager", fullgraph=True, dynamic=True)
+    xyz, options = lattice(2, 100), {"ratio": 0.07, "start": torch.tensor([3, 5])}
+    assert torch.equal(compiled(xyz, **options), F.farthest_point_sample(xyz, 7, start=[3, 5]))
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({}, TypeError, "count or ratio; got neither"),
+        ({"count": 1, "ratio": 0.5}, TypeError, "count or ratio; got both"),
+        ({"ratio": 1.5}, ValueError, "from 0 to 1; got 1.5"),
+        ({"ratio": [0.5, torch.nan]}, ValueError, "from 0 to 1; got nan"),
+        ({"ratio": [0.5] * 3}, ValueError, "ratio must have shape"),
+        ({"count": 1, "start": [0, 4]}, ValueError, "start is 4, but cloud 1 has only 4 points"),
+        ({"count": 1, "start": [0, -1]}, ValueError, "start must be 0 or more; got -1 for cloud 1"),
+        ({"count": 1, "start": [0]}, ValueError, "start must have shape"),
+        ({"count": 1, "start": [0.0, 1.0]}, TypeError, "start must hold integers"),
+    ],
+)
+def test_wrong_ratios_and_starts_are_refused(options, error, message):
+    with pytest.raises(error, match=message):
+        F.farthest_point_sample(lattice(2, 4), **options)

@@ -239,7 +239,9 @@ def test_distances_carry_forward_derivatives(backend):
     [
         (lambda x: F.knn(x, x, 0), ValueError, "k must be 1 or more"),
         (lambda x: F.knn(x, x, 2.0), TypeError, "k must be an integer"),
-        (lambda x: F.knn(x.mT, x, 2), ValueError, r"xyz must have shape \(batch, points, 3\)"),
+        (lambda x: F.knn(x.mT, x, 2), ValueError, r"queries must have shape \(batch, points, 12\)"),
+        (lambda x: F.knn(x[..., :0], x[..., :0], 2), ValueError, "at least one dimension"),
+        (lambda x: F.ball_query(x.mT, x.mT, 1, 2), ValueError, r"xyz must have shape \(batch, points, 3\)"),
         (lambda x: F.knn(x[0], x[0], 2), ValueError, "Packing"),
         (lambda x: F.knn(x, x[:1], 2), ValueError, "as many clouds"),
         (lambda x: F.knn(x.long(), x, 2), TypeError, "xyz must be float32"),

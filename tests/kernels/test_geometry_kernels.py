@@ -87,7 +87,8 @@ def compile_for(capability):
                 run_every_kernel(points)
             counts.append(len({kernel.hash for kernel in kernels}))
         run_every_kernel(20_000, packed=True)
-        F.farthest_point_sample(torch.empty(1, 8192, 3), 8)
+        F.farthest_point_sample(torch.empty(1, 8192, 3), 8, start=[5])
+        F.knn(torch.empty(2, 100, 64), torch.empty(2, 50, 64), 20)
     unique = {kernel.hash: kernel for kernel in kernels}.values()
     return counts, [(kernel.name, *offline.footprint(kernel)) for kernel in unique]
 
@@ -98,7 +99,7 @@ def compile_for(capability):
 def test_kernels_compile_once_and_fit(capability):
     counts, footprints = json.loads(run_python("-m", "tests.kernels.test_geometry_kernels", str(capability)))
     assert counts[0] == counts[1]
-    assert len({name for name, *_ in footprints}) == 9
+    assert len({name for name, *_ in footprints}) == 10
     for name, shared_bytes, _, spilled_bytes in footprints:
         assert shared_bytes <= 2**14, name
         assert spilled_bytes <= 32, name

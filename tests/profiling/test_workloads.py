@@ -45,7 +45,7 @@ def uncompiled_trials(case):
 )
 def test_contenders_agree_in_outputs_and_gradients(name, packed):
     # The rivals' distances come from a matrix product, whose rounding is near the root of float32's.
-    allowed = 2e-3 if name in ("knn", "interpolate") else 2e-5
+    allowed = 2e-3 if name in ("knn", "feature-knn", "interpolate") else 2e-5
     trials = list(uncompiled_trials(small(name, packed=packed)))
     assert {OURS, "eager"} <= {trial.contender for trial in trials}
     for trial in trials:

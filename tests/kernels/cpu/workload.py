@@ -60,6 +60,7 @@ def geometry(packing, dtype):
     features = torch.randn(packing.total, 21, requires_grad=True)
     samples = F.farthest_point_sample(xyz, Packing.from_lengths(packing.lengths // 2), packing=packing)
     nearest = [F.knn(xyz, queries, k, packing=packing).index for k, queries in ((3, xyz), (16, xyz + 0.01), (70, xyz))]
+    nearest.append(F.knn(xyz.repeat(1, 3), xyz.repeat(1, 3), 20, packing=packing).index)
     ball = F.ball_query(xyz, xyz, 0.2, 9, packing=packing)
     out = F.neighbor_max(features, ball) + F.interpolate(features, xyz.float(), xyz.float() + 0.25, packing=packing)
     return samples, nearest, ball, out.detach(), torch.autograd.grad(out, features, features.detach())

@@ -1,0 +1,53 @@
+"""The Chamfer distance between pairs of clouds."""
+
+import torch
+from torch import Tensor
+
+from pointattn.backend import current_backend
+from pointattn.functional.coordinates import read_search
+from pointattn.functional.geometry import knn
+from pointattn.packing import Packing
+from pointattn.reference import geometry as reference
+
+
+def chamfer_distance(
+    xyz: Tensor,
+    other: Tensor,
+    *,
+    squared: bool = True,
+    packing: Packing | None = None,
+    other_packing: Packing | None = None,
+) -> Tensor:
+    """The mean distance from each point to the nearest of the other cloud, plus the same in the other direction.
+
+    Args:
+        xyz: (batch, points, dims), or (total, dims) with `packing`.
+        other: (batch, other points, dims), or (other total, dims) if it is packed.
+        squared: whether the distances are squared before their mean is taken.
+        packing: where each cloud lies in `xyz`, if it is packed.
+        other_packing: where each cloud lies in `other`, if it is packed. By default it is `packing`.
+
+    Returns:
+        (clouds,), in float32 unless the coordinates are float64, with gradients to both clouds. It is inf for a pair
+        with a coordinate that is not finite or with one empty cloud, and 0 for two empty clouds.
+    """
+    xyz, other, other_packing = read_search(xyz, other, packing, other_packing, "dims", "other")
+    if current_backend() == "reference":
+        return reference.chamfer_distance(xyz, other, squared, packing, other_packing)
+    there = _mean_distance(xyz, other, squared, packing, other_packing)
+    return there + _mean_distance(other, xyz, squared, other_packing, packing)
+
+
+def _mean_distance(
+    source: Tensor, target: Tensor, squared: bool, packing: Packing | None, target_packing: Packing | None
+) -> Tensor:
+    distance = knn(target, source, 1, packing=target_packing, query_packing=packing).distance.squeeze(-1)
+    if squared:
+        distance = distance.square()
+    if packing is None:
+        return distance.sum(1) / max(distance.shape[1], 1)
+    # This operation adds one value after another on a CPU, which float32 would round too often. Apple's GPUs lack it.
+    wide = distance if distance.is_cuda else distance.cpu().double()
+    bounds = packing.bounds_on(wide.device)
+    sums = torch.segment_reduce(wide, "sum", offsets=bounds, unsafe=True, initial=0)
+    return (sums / bounds.diff().clamp(min=1)).to(distance.dtype).to(distance.device)
