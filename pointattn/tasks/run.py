@@ -3,17 +3,22 @@
 import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import torch
+from annotated_types import Ge, Interval
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
 from pointattn import models
 from pointattn.backend import choose_device
-from pointattn.data.classes import Classes
+from pointattn.data.blocks import MIN_POINTS
+from pointattn.data.classes import Classes, parse_classes
 from pointattn.data.formats import PathLike
+from pointattn.data.scene import FIELD_COLUMNS, feature_count
+from pointattn.models.config import Task
 from pointattn.output.files import atomic_path
+from pointattn.validation import validated
 
 FORMAT_VERSION = 1
 CONFIG, WEIGHTS, CHECKPOINT, HISTORY, CURVES = FILES = (
@@ -23,6 +28,7 @@ CONFIG, WEIGHTS, CHECKPOINT, HISTORY, CURVES = FILES = (
     "history.csv",
     "curves.png",
 )
+SHIPPED_RUNS = {"airborne": Path(__file__).parents[1] / "runs" / "airborne"}
 
 
 @dataclass(frozen=True)
@@ -30,44 +36,69 @@ class RunConfig:
     """The content of config.json.
 
     Attributes:
-        network: for `models.from_dict`.
-        classes: in the order of the network's outputs, each with its codes in the files.
+        task: "segmentation" for scenes, or "classification" or "part_segmentation" for shapes.
+        network: the network's configuration, for `models.from_dict`.
+        classes: the classes in the order of the network's outputs, each with its codes in the files.
         fields: the optional inputs that the network takes.
-        points: in a block or a shape.
+        points: the number of points in a block or a shape.
         training: the recipe and a checksum of the data. A run resumes only if they are unchanged.
         density: for scenes, the points per square metre to which denser files are thinned.
         category_parts: for part segmentation, the parts of each category.
     """
 
-    task: str
+    task: Task
     network: dict[str, Any]
     classes: Classes
     fields: list[str]
-    points: int
+    points: Annotated[int, Ge(MIN_POINTS)]
     training: dict[str, Any]
-    density: float = 0.0
-    category_parts: list[list[int]] = field(default_factory=list)
+    density: Annotated[float, Interval(ge=0, lt=1e9)] = 0.0
+    category_parts: list[list[Annotated[int, Ge(0)]]] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        """Check that the fields agree with each other. Their annotations check each one alone."""
+        parse_classes(self.classes)
+        if self.task == "segmentation" and not (self.density and set(self.fields) <= FIELD_COLUMNS.keys()):
+            raise ValueError(f"a run for scenes needs a density above 0, and fields among {', '.join(FIELD_COLUMNS)}")
+        inputs = feature_count(self.fields) if self.task == "segmentation" else 3 + 3 * len(self.fields)
+        for name, needed in {"task": self.task, "num_classes": len(self.classes), "in_features": inputs}.items():
+            if (found := self.network.get(name)) != needed:
+                raise ValueError(f"network.{name} is {found}, but the run's task, classes and fields need {needed}")
+        if any(part >= len(self.classes) for parts in self.category_parts for part in parts):
+            raise ValueError(f"category_parts must be below the number of classes, {len(self.classes)}")
 
     def save(self, folder: Path) -> None:
+        """Write config.json into a run folder."""
         write_json(folder / CONFIG, {"format_version": FORMAT_VERSION, **asdict(self)})
 
     @staticmethod
     def load(folder: Path) -> "RunConfig":
+        """Read a run folder's config.json. A damaged one raises a ValueError that names the wrong field."""
         path = folder / CONFIG
         if not path.is_file():
-            raise ValueError(f"{folder} is not a run folder: it has no {CONFIG}. Give the --out of pointattn train")
+            raise ValueError(
+                f"{folder} is not a run folder: it has no {CONFIG}. "
+                f"Give the --out of pointattn train, or the name {' or '.join(SHIPPED_RUNS)}"
+            )
         try:
             content = dict(json.loads(path.read_bytes()))
             if (version := content.pop("format_version", None)) != FORMAT_VERSION:
                 raise ValueError(f"its format version is {version}, and this pointattn reads {FORMAT_VERSION}")
-            return RunConfig(**content)
+            return validated(RunConfig, content)
         except (ValueError, TypeError) as error:
             raise ValueError(f"cannot read {path}: {error}") from error
 
 
 @dataclass(frozen=True)
 class Run:
-    """A trained network, in evaluation mode, and how to feed it."""
+    """A trained network and the description of its inputs. Any function that takes a run folder also takes this.
+
+    Attributes:
+        folder: the run folder.
+        config: the content of its config.json.
+        network: the trained network, in evaluation mode.
+        device: the device that holds the network.
+    """
 
     folder: Path
     config: RunConfig
@@ -75,13 +106,23 @@ class Run:
     device: torch.device
 
     def __fspath__(self) -> str:
-        """A run may stand for its folder."""
         return str(self.folder)
 
 
+def find_run(run: PathLike) -> Path:
+    """The folder that a path or the name of a shipped run stands for. A user's own run of that name comes first."""
+    folder = Path(run)
+    return folder if (folder / CONFIG).exists() else SHIPPED_RUNS.get(str(folder), folder)
+
+
 def load_run(folder: PathLike, device: str = "auto") -> Run:
-    """Load a finished run. It reads JSON and safetensors, and runs no pickle."""
-    folder, target = Path(folder), choose_device(device)
+    """Load a finished run. It reads JSON and safetensors, and runs no pickle.
+
+    Args:
+        folder: a run folder, or "airborne" for the run that ships with pointattn.
+        device: "auto", "cpu", "cuda" or "cuda:N".
+    """
+    folder, target = find_run(folder), choose_device(device)
     config = RunConfig.load(folder)
     if not (folder / WEIGHTS).is_file():
         raise ValueError(f"{folder} has no {WEIGHTS}: its training has not finished. Repeat the command to resume it")
