@@ -20,7 +20,7 @@ import triton
 import typer
 from torch import Tensor
 
-from pointattn.kernels.gpu import device, loop_cost, offline, plan, tiles, triton_internals
+from pointattn.kernels.gpu import device, loop_cost, offline, plan, replay, tiles, triton_internals
 from pointattn.kernels.gpu.tiles import WIDTHS, Tiles
 from pointattn.ops import attention, channel, supertokens
 from pointattn.position import MAX_HIDDEN_UNITS
@@ -97,6 +97,7 @@ def launches(row: Row, choice: Tiles | None, on: str, heaviest: bool = False) ->
     with (
         mock.patch.object(tiles, "TABLE", Table(tiles.TABLE)),
         mock.patch.object(device, "launch", record),
+        mock.patch.object(replay, "CALLS_BEFORE_RECORDING", math.inf),
         mock.patch.object(plan, "_has_room_for_halves", return_value=True),
     ):
         _run_workload(row, on, heaviest)

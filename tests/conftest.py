@@ -1,4 +1,5 @@
 import importlib.util
+import math
 import multiprocessing
 import os
 import sys
@@ -14,6 +15,9 @@ if not torch.cuda.is_available():
     os.environ["TRITON_INTERPRET"] = "1"
     if importlib.util.find_spec("triton"):
         interpreter.install()
+if importlib.util.find_spec("triton"):
+    # A replay would hide the changes that tests make to tiles and thresholds. Its own tests turn it on.
+    importlib.import_module("pointattn.kernels.gpu.replay").CALLS_BEFORE_RECORDING = math.inf
 # NVIDIA's containers turn TF32 on with this variable, which the tests' own subprocesses would inherit.
 os.environ.pop("TORCH_ALLOW_TF32_CUBLAS_OVERRIDE", None)
 torch.set_float32_matmul_precision("highest")

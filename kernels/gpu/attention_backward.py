@@ -15,6 +15,7 @@ from pointattn.kernels.gpu.merge import empty_partials, merge
 from pointattn.kernels.gpu.plan import plan_engine
 from pointattn.kernels.gpu.presplit import load_streamed
 from pointattn.kernels.gpu.products import add_product, inner_products, row_dots, scaled
+from pointattn.kernels.gpu.replay import replayed
 from pointattn.kernels.gpu.row_sums import add_term_products, add_terms, zero_thread_sums
 from pointattn.kernels.gpu.score_tile import (
     LOG2E,
@@ -76,6 +77,7 @@ class SideGradients(NamedTuple):
     unit_sums: Any
 
 
+@replayed
 def attend_backward(
     scores: Scores, v: Tensor, exp_scores: bool, attended: Attended,
     grad_out: Tensor, grad_lse: Tensor | None, grad_v: Tensor, grads: Scores,

@@ -9,6 +9,7 @@ from pointattn.kernels.gpu.merge import empty_partials, merge
 from pointattn.kernels.gpu.plan import plan_engine
 from pointattn.kernels.gpu.presplit import load_streamed
 from pointattn.kernels.gpu.products import add_product, added, inner_products, scaled
+from pointattn.kernels.gpu.replay import replayed
 from pointattn.kernels.gpu.row_sums import add_weights, total_weights, zero_weight_sums
 from pointattn.kernels.gpu.score_tile import (
     MASKED,
@@ -40,6 +41,7 @@ from pointattn.kernels.gpu.views import (
 from pointattn.scores import Attended, Scores
 
 
+@replayed
 def attend(scores: Scores, v: Tensor, exp_scores: bool, attended: Attended) -> None:
     out, out_residual, lse, lse_residual = attended
     residual = if_kept(out_residual)

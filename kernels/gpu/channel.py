@@ -13,6 +13,7 @@ from pointattn.interfaces import Mix
 from pointattn.kernels.gpu import device
 from pointattn.kernels.gpu.merge import count_splits
 from pointattn.kernels.gpu.products import narrow, precision, product
+from pointattn.kernels.gpu.replay import replayed
 from pointattn.kernels.gpu.segments import (
     Clouds,
     Segment,
@@ -38,6 +39,7 @@ class Matrices(NamedTuple):
     column_stride: Any
 
 
+@replayed
 def gram(a: Tensor, b: Tensor, power: int, bounds: Tensor | None, moments: Tensor) -> None:
     clouds, heads, _, dim = moments.shape
     tiles = tiles_for("gram", a, dim)
@@ -62,6 +64,7 @@ def gram(a: Tensor, b: Tensor, power: int, bounds: Tensor | None, moments: Tenso
         torch.sum(partials, 0, out=moments)
 
 
+@replayed
 def mix(products: Sequence[Mix], bounds: Tensor | None) -> None:
     like = products[0].out
     heads, dim = like.shape[2:]

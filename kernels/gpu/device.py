@@ -8,7 +8,7 @@ import torch
 import triton
 import triton.language as tl
 
-from pointattn.kernels.gpu import relaunch
+from pointattn.kernels.gpu import relaunch, replay
 from pointattn.kernels.gpu.triton_internals import INTERPRETED, LAUNCH_OPTIONS
 
 # Shared memory that one program may use, in bytes, by compute capability.
@@ -37,13 +37,19 @@ def launch(kernel: Any, programs: int, device: torch.device, *arguments: Any, **
         return
     options |= LAUNCH_OPTIONS
     if INTERPRETED:
-        with np.errstate(all="ignore"):  # masked lanes overflow harmlessly
-            kernel[(programs,)](*arguments, **options)
+        again: Any = functools.partial(_interpret, kernel, programs, options)
+        again(*arguments)
     elif device.type == "cuda" and device.index != torch.cuda.current_device():
         with torch.cuda.device(device):
-            relaunch.run(kernel, programs, device.index, arguments, options)
+            again = relaunch.run(kernel, programs, device.index, arguments, options)
     else:
-        relaunch.run(kernel, programs, device.index, arguments, options)
+        again = relaunch.run(kernel, programs, device.index, arguments, options)
+    replay.note_launch(again, arguments)
+
+
+def _interpret(kernel: Any, programs: int, options: dict[str, Any], *arguments: Any) -> None:
+    with np.errstate(all="ignore"), replay.unrecorded():  # masked lanes overflow harmlessly
+        kernel[(programs,)](*replay.filled(arguments), **options)
 
 
 def obstacle(device: torch.device, geometry: bool = False) -> str | None:

@@ -1,12 +1,13 @@
 """Compiling the kernels for a GPU that is not there, to learn what they would need on it."""
 
+import math
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 from unittest import mock
 
-from pointattn.kernels.gpu import device, triton_internals
+from pointattn.kernels.gpu import device, replay, triton_internals
 
 
 class Footprint(NamedTuple):
@@ -25,6 +26,7 @@ def compiling_for(capability: int, processors: int = 132) -> Iterator[list[Any]]
     with (
         triton_internals.compile_only(capability) as compiled,
         mock.patch.object(device, "card", return_value=device.Card(capability, processors)),
+        mock.patch.object(replay, "CALLS_BEFORE_RECORDING", math.inf),
         mock.patch("pointattn.backend.triton_obstacle", return_value=None),
     ):
         yield compiled

@@ -17,6 +17,7 @@ from pointattn.kernels.gpu.attention_backward import Upstream, score_gradients
 from pointattn.kernels.gpu.merge import empty_partials, merge
 from pointattn.kernels.gpu.plan import plan_for, plan_one_tile
 from pointattn.kernels.gpu.products import add_product, inner_products, narrow, row_dots, scaled
+from pointattn.kernels.gpu.replay import replayed
 from pointattn.kernels.gpu.score_tile import (
     MASKED,
     Side,
@@ -59,6 +60,7 @@ class Saved(NamedTuple):
     grad_mass: Any
 
 
+@replayed
 def pool_backward(
     scores: Scores, v: Tensor, hard: bool, eps: float, pooled: Pooled,
     grad_pooled: Tensor, grad_mass: Tensor | None, grad_v: Tensor, grads: Scores,

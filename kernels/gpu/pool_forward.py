@@ -9,6 +9,7 @@ from torch import Tensor
 from pointattn.kernels.gpu.merge import empty_partials, merge
 from pointattn.kernels.gpu.plan import Plan, plan_for, plan_one_tile
 from pointattn.kernels.gpu.products import add_product, narrow, scaled
+from pointattn.kernels.gpu.replay import replayed
 from pointattn.kernels.gpu.row_sums import add_weights, total_weights, zero_weight_sums
 from pointattn.kernels.gpu.score_tile import (
     MASKED,
@@ -39,6 +40,7 @@ from pointattn.kernels.gpu.views import (
 from pointattn.scores import Pooled, Scores
 
 
+@replayed
 def pool(scores: Scores, v: Tensor, hard: bool, eps: float, pooled: Pooled) -> None:
     out, mass, lse, index, residual = pooled
     points_and_tokens, assignment = sides(scores), (view(lse), view(index) if hard else None)
@@ -51,11 +53,13 @@ def pool(scores: Scores, v: Tensor, hard: bool, eps: float, pooled: Pooled) -> N
     merge(sums, out, masses, None, (mass,), if_kept(residual), eps=0.0 if hard else eps, least_divisor=float(hard))
 
 
+@replayed
 def scatter(scores: Scores, values: Tensor, choice: Tensor, out: Tensor) -> None:
     plan = plan_for("pool", scores, values, holds_keys=True)
     merge(_partial_sums(plan, sides(scores), values, out, (None, view(choice)), assigns=False)[0], out)
 
 
+@replayed
 def gather(scores: Scores, tokens: Tensor, choice: Tensor, out: Tensor) -> None:
     plan = plan_for("forward", scores, tokens, may_split=False)
     plan.launch(_gather, *sides(scores), view(tokens), view(choice), view(out))

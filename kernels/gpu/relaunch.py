@@ -15,14 +15,21 @@ _constant_parameters: dict[int, list[bool]] = {}
 _compiled: dict[tuple[Any, ...], tuple[Any, list[Any]]] = {}
 
 
-def run(kernel: Any, programs: int, device: int | None, arguments: tuple[Any, ...], options: dict[str, Any]) -> None:
-    """`kernel[(programs,)](*arguments, **options)`. Only constants may be passed by name."""
+def run(
+    kernel: Any, programs: int, device: int | None, arguments: tuple[Any, ...], options: dict[str, Any]
+) -> Callable[..., None]:
+    """`kernel[(programs,)](*arguments, **options)`. Only constants may be passed by name.
+
+    Returns a function that repeats the launch for other arguments of the same variant.
+    """
     key = device, variant_key(kernel, arguments, options)
     if known := _compiled.get(key):
         compiled, named = known
         run_compiled(compiled, programs, *arguments, *named)
     elif compiled := kernel[(programs,)](*arguments, **options):
-        _compiled[key] = compiled, [options[name] for name in list(parameters(kernel))[len(arguments) :]]
+        named = [options[name] for name in list(parameters(kernel))[len(arguments) :]]
+        _compiled[key] = compiled, named
+    return lambda *others: run_compiled(compiled, programs, *others, *named)
 
 
 def variant_key(kernel: Any, arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[Any, ...]:
