@@ -1,15 +1,20 @@
 """Which backend each operator gets on this machine, and whether it gives the right result."""
 
+import functools
+import multiprocessing
+import warnings
 from collections.abc import Iterator
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
 import torch
 
-from pointattn.backend import current_backend, resolve_backend
+from pointattn.backend import current_backend, resolve_backend, use_backend
 from pointattn.profiling import machine
 from pointattn.profiling.call import prepared
 from pointattn.profiling.measure import error_of
+from pointattn.profiling.runner import Limits
 from pointattn.profiling.sweep import ATTENTION_WORKLOADS
 from pointattn.profiling.trial import DTYPES, FORWARD, OURS, STEP, Case, Site, Trial
 from pointattn.profiling.workload import EAGER
@@ -50,9 +55,17 @@ class Check(NamedTuple):
 
 def examine(device: torch.device) -> Iterator[Check]:
     """Run every operator forward and backward on small inputs, which between them reach every kernel."""
-    for variant, case in _cases(device):
-        mode = STEP if WORKLOADS[case.workload].differentiable else FORWARD
-        yield _check(variant, Trial(case, OURS, mode), Site(device))
+    check, cases = functools.partial(_check, Site(device), current_backend()), zip(*_cases(device), strict=True)
+    if (processes := _count_processes(device)) == 1:
+        yield from map(check, *cases)
+        return
+    with ProcessPoolExecutor(processes, multiprocessing.get_context("spawn")) as pool:
+        yield from pool.map(check, *cases)
+
+
+def _count_processes(device: torch.device) -> int:
+    """One process would spend several minutes on compiling the GPU kernels."""
+    return Limits.of(device).jobs if device.type == "cuda" else 1
 
 
 def _cases(device: torch.device) -> Iterator[tuple[str, Case]]:
@@ -67,15 +80,17 @@ def _cases(device: torch.device) -> Iterator[tuple[str, Case]]:
     yield from ((variant, case) for variant, cases in _OTHER_PATHS.items() for case in cases)
 
 
-def _check(variant: str, trial: Trial, site: Site) -> Check:
-    name, dtype = trial.case.workload, trial.case.dtype
-    backend = resolve_backend(current_backend(), site.device, DTYPES[dtype], geometry=name in GEOMETRY)
-    check = Check(name, dtype, variant, *backend)
-    try:
-        # A kernel that has run before is launched by other code than a new one, so ours are called twice.
-        ours, formula = _error(trial, site, calls=2), _error(replace(trial, contender=EAGER), site, calls=1)
-    except Exception as error:  # the other operators may still work
-        return check._replace(failure=f"{type(error).__name__}: {error}")
+def _check(site: Site, backend: str, variant: str, case: Case) -> Check:
+    name, dtype = case.workload, case.dtype
+    trial = Trial(case, OURS, STEP if WORKLOADS[name].differentiable else FORWARD)
+    with use_backend(backend), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "pointattn is using")  # the check carries the reason
+        check = Check(name, dtype, variant, *resolve_backend(backend, site.device, DTYPES[dtype], 0, name in GEOMETRY))
+        try:
+            # A kernel that has run before is launched by other code than a new one, so ours are called twice.
+            ours, formula = _error(trial, site, calls=2), _error(replace(trial, contender=EAGER), site, calls=1)
+        except Exception as error:  # the other operators may still work
+            return check._replace(failure=f"{type(error).__name__}: {error}")
     # The rule of the parity suite: twice the error of the formula in the same dtype, and a few roundings.
     return check._replace(error=ours, allowed=2 * formula + _FLOOR_ROUNDINGS[dtype] * torch.finfo(DTYPES[dtype]).eps)
 

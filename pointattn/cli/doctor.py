@@ -1,6 +1,5 @@
 """`pointattn doctor`."""
 
-import warnings
 from typing import Annotated
 
 import typer
@@ -25,8 +24,7 @@ def doctor(
     for name, value in machine.describe(place).items():
         screen.print(Text(f"{name:10} {value}"))
     checks = []
-    with screen.status("Checking the operators; new kernels are compiled first") as status, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "pointattn is using")  # the reason is printed below
+    with screen.status("Checking the operators; new kernels are compiled first") as status:
         for check in examine(place):
             checks.append(check)
             status.update(f"Checked {check.operator} in {check.dtype}; new kernels are compiled first")

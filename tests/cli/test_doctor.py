@@ -16,6 +16,12 @@ from pointattn.profiling import doctor
 from tests.support import DEVICE
 
 
+@pytest.fixture(autouse=True)
+def _one_process(monkeypatch):
+    """Other processes would not see the faults that these tests plant."""
+    monkeypatch.setattr(doctor, "_count_processes", lambda device: 1)
+
+
 def rows_of(output):
     return {
         line.split()[0]: line.split()
