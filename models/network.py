@@ -1,7 +1,5 @@
 """What every network does around its own blocks: check the input, and put each cloud in a standard form."""
 
-from typing import Generic, TypeVar
-
 import torch
 from torch import Tensor, nn
 
@@ -13,10 +11,8 @@ from pointattn.nn.blocks.layers import take_points
 from pointattn.packing import Packing
 from pointattn.torch_internals import assert_on_device
 
-Config = TypeVar("Config", bound=NetworkConfig)
 
-
-class Network(nn.Module, Generic[Config]):
+class Network[Config: NetworkConfig](nn.Module):
     """The base of the networks. A subclass defines `encode` and `head`.
 
     Args:

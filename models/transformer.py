@@ -1,16 +1,12 @@
 """What Lu's three networks share: the stem and the sizing of their global blocks."""
 
-from typing import TypeVar
-
 from pointattn.models.config import TransformerConfig
 from pointattn.models.network import Network
 from pointattn.models.stem import Stem
 from pointattn.nn import GlobalFeatureLearning
 
-Config = TypeVar("Config", bound=TransformerConfig)
 
-
-class Transformer(Network[Config]):
+class Transformer[Config: TransformerConfig](Network[Config]):
     """A network that starts with the neighbourhood stem."""
 
     def __init__(self, config: Config) -> None:

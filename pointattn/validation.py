@@ -2,12 +2,10 @@
 
 import functools
 import reprlib
-from typing import Any, TypeVar
-
-Record = TypeVar("Record")
+from typing import Any
 
 
-def validated(kind: type[Record], content: Any) -> Record:
+def validated[Record](kind: type[Record], content: Any) -> Record:
     """A dataclass built from a mapping, or a ValueError that names the first wrong field and its value."""
     from pydantic import ValidationError  # importing pydantic is slow, and most programs read no record
 
