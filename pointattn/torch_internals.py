@@ -33,8 +33,16 @@ def is_transformed() -> bool:
 
 def is_functionalized() -> bool:
     """Whether one of the active transforms is `torch.func.functionalize`."""
-    kinds = [level.key() for level in torch._C._functorch.get_interpreter_stack() or ()]
-    return torch._C._functorch.TransformType.Functionalize in kinds
+    return torch._C._functorch.TransformType.Functionalize in _active_transforms()
+
+
+def is_in_jvp() -> bool:
+    """Whether one of the active transforms is `torch.func.jvp`. Another transform inside it hides the tangents."""
+    return torch._C._functorch.TransformType.Jvp in _active_transforms()
+
+
+def _active_transforms() -> list[Any]:
+    return [level.key() for level in torch._C._functorch.get_interpreter_stack() or ()]
 
 
 def has_dispatch_mode() -> bool:
@@ -52,6 +60,14 @@ def has_tangent(*arguments: Any) -> bool:
 def has_storage(tensor: Tensor) -> bool:
     """False for the gradients that `torch.autograd.grad` batches, which look like plain tensors otherwise."""
     return torch._C._has_storage(tensor)
+
+
+def is_batched_by_autograd(gradients: tuple[Tensor | None, ...]) -> bool:
+    """Whether they come from `is_grads_batched=True`, or from `vectorize=True` in `torch.autograd.functional`."""
+    for x in gradients:  # noqa: SIM110 (a generator costs twice as much)
+        if x is not None and torch._C._functorch.is_legacy_batchedtensor(x):
+            return True
+    return False
 
 
 def is_in_reentrant_checkpoint() -> bool:
@@ -125,6 +141,19 @@ def watch_changes(tensor: Tensor) -> Tensor:
     witness = tensor.detach()
     witness.data = tensor.new_empty(0)
     return witness
+
+
+def is_certain(condition: Any) -> bool:
+    """A condition on sizes, for choosing between two ways to the same result.
+
+    Under `torch.export` it is true only if it holds for every size that the program accepts. Asking in the usual way
+    would restrict the program to the sizes that give the same answer as the example.
+    """
+    if not torch.compiler.is_exporting():
+        return bool(condition)
+    from torch.fx.experimental.symbolic_shapes import statically_known_true
+
+    return statically_known_true(condition)
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:

@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import scaled_dot_product_attention
 
 from pointattn import functional as F
 from pointattn.checks import are_plain, autocast_features, check_shape
@@ -59,5 +58,10 @@ class Physics_Attention_Irregular_Mesh(nn.Module):
     def _refine(self, slices: Tensor) -> Tensor:
         """Attention among (batch, heads, slice_num, dim_head)."""
         q, k, v = self.to_q(slices), self.to_k(slices), self.to_v(slices)
-        dropout = self.dropout.p if self.dropout.training else 0.0
-        return scaled_dot_product_attention(q, k, v, dropout_p=dropout, scale=self.scale)
+        # Not scaled_dot_product_attention, whose fused kernels have no second derivative.
+        if q.dtype == torch.float16:  # the products of raw features leave its range
+            with torch.autocast(q.device.type, enabled=False):
+                logits = q.float() @ k.float().mT
+        else:
+            logits = q @ k.mT
+        return self.dropout((logits * self.scale).softmax(3)).to(v.dtype) @ v

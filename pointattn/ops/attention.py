@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pointattn.ops import scored
+from pointattn.ops import formulas, scored
+from pointattn.ops.higher_order import PlainCall
 from pointattn.ops.operator import Operator, is_output_changed
 from pointattn.scores import Attended, Scores, empty_like
 
@@ -54,6 +55,11 @@ def _backward(ctx: Any, *grad_outputs: Any) -> tuple[Any, ...]:
     return grad_v, None, None, *scored.in_field_order(gradients)
 
 
+def _plain_call(ctx: Any) -> PlainCall:
+    (v, *_), scores = scored.load_with_scores(ctx)
+    return formulas.attend, (v, ctx.exp_scores, ctx.backend, *scores)
+
+
 def _position_gradients(scores: Scores, query_sums: Tensor, key_sums: Tensor) -> dict[str, Tensor]:
     u, t, weight = scores.u, scores.t, scores.weight
     assert u is not None and t is not None and weight is not None  # noqa: PT018
@@ -73,6 +79,8 @@ attend = Operator(
     _backward,
     schema=f"(Tensor v, bool exp_scores, str backend, {scored.schema_of(Scores)}) -> {scored.results_of(Attended)}",
     saves_output=True,
+    formula=formulas.attend,
+    plain_call=_plain_call,
 )
 attend_backward = Operator(
     attention_backward,

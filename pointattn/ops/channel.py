@@ -10,6 +10,8 @@ from torch import Tensor
 
 from pointattn.backend import implementation
 from pointattn.interfaces import ChannelScores, Mix
+from pointattn.ops import formulas
+from pointattn.ops.higher_order import PlainCall
 from pointattn.ops.operator import Operator
 from pointattn.ops.scored import schema_of
 from pointattn.scores import count_clouds, empty_like, sum_dtype
@@ -60,6 +62,11 @@ def _attention_backward(ctx: Any, grad_out: Tensor | None, _: None) -> tuple[Ten
     return grad_v, None, *map(gradients.get, ChannelScores._fields)
 
 
+def _plain_attention(ctx: Any) -> PlainCall:
+    _, v, *tensors = ctx.saved_tensors
+    return formulas.attend_channels, (v, ctx.backend, *tensors, ctx.scale, ctx.unit_norm)
+
+
 def channel_gram(a: Tensor, b: Tensor | None, power: int, bounds: Tensor | None, backend: str) -> Tensor:
     """`a^T b` over each cloud, (clouds, heads, dim, dim). Without b, `a^T a`.
 
@@ -103,6 +110,11 @@ def _gram_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return gradients[0], None if b is None else gradients[1], None, None, None
 
 
+def _plain_gram(ctx: Any) -> PlainCall:
+    a, b, bounds = ctx.saved_tensors
+    return formulas.gram, (a, b, ctx.power, bounds, ctx.backend)
+
+
 def channel_mix(x: Tensor, matrix: Tensor, shift: Tensor | None, bounds: Tensor | None, backend: str) -> Tensor:
     """`x @ matrix + shift`, with matrix (clouds, heads, dim, dim) and shift (clouds, heads, dim)."""
     out = empty_like(x)
@@ -137,7 +149,13 @@ def _matmul_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, Tensor | No
 
 _INPUTS = f"Tensor v, str backend, {schema_of(ChannelScores)}"
 attend = Operator(
-    channel_attention, _empty_attention, _save_attention, _attention_backward, schema=f"({_INPUTS}) -> (Tensor, Tensor)"
+    channel_attention,
+    _empty_attention,
+    _save_attention,
+    _attention_backward,
+    schema=f"({_INPUTS}) -> (Tensor, Tensor)",
+    formula=formulas.attend_channels,
+    plain_call=_plain_attention,
 )
 attend_backward = Operator(
     channel_attention_backward, _empty_gradients, schema=f"(Tensor grad_out, Tensor moments, {_INPUTS}) -> Tensor[]"
@@ -147,7 +165,8 @@ matmul = Operator(
     lambda a, b: a.new_empty((*a.shape[:-1], b.shape[-1])),
     lambda ctx, inputs, output: ctx.save_for_backward(*inputs),
     _matmul_backward,
+    formula=wide_matmul,
 )
-gram = Operator(channel_gram, _empty_moments, _save_gram, _gram_backward)
+gram = Operator(channel_gram, _empty_moments, _save_gram, _gram_backward, formula=formulas.gram, plain_call=_plain_gram)
 gram_backward = Operator(channel_gram_backward, lambda grad, a, b, *_: [empty_like(x) for x in (a, b) if x is not None])
-mix = Operator(channel_mix, lambda x, *_: empty_like(x), _save_mix, _mix_backward)
+mix = Operator(channel_mix, lambda x, *_: empty_like(x), _save_mix, _mix_backward, formula=formulas.mix)

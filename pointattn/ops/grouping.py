@@ -4,9 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 
 from pointattn.backend import implementation
 from pointattn.ops.operator import Operator
+from pointattn.reference import geometry as reference
 
 
 def neighbor_max(features: Tensor, index: Tensor, keep_winners: bool, backend: str) -> tuple[Tensor, Tensor]:
@@ -94,13 +96,42 @@ def _sum_backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     if ctx.needs_input_grad[0]:
         grad_features = NEIGHBOR_SPREAD(grad, index, None, weight, ctx.points, ctx.backend)
     if features is not None:
-        slots = (
-            NEIGHBOR_SUM(features, slot, torch.ones_like(weight[..., :1]), ctx.backend) for slot in index.split(1, 2)
-        )
-        grad_weight = torch.stack([(slot.to(weight.dtype) * grad).sum(-1) for slot in slots], dim=-1)
+        grad_weight = _weight_gradient(features, index, weight, grad, ctx.backend)
     return grad_features, None, grad_weight, None
 
 
-NEIGHBOR_MAX = Operator(neighbor_max, _empty_maxima, _save_max, _max_backward)
-NEIGHBOR_SUM = Operator(neighbor_sum, _empty_groups, _save_sum, _sum_backward)
-NEIGHBOR_SPREAD = Operator(neighbor_spread, _empty_features)
+def _weight_gradient(features: Tensor, index: Tensor, weight: Tensor, grad: Tensor, backend: str) -> Tensor:
+    slots = (NEIGHBOR_SUM(features, slot, torch.ones_like(weight[..., :1]), backend) for slot in index.split(1, 2))
+    return torch.stack([(slot.to(weight.dtype) * grad).sum(-1) for slot in slots], dim=-1)
+
+
+def _save_spread(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    grad, index, winners, weight, _, ctx.backend = inputs
+    ctx.save_for_backward(index, winners, weight, grad if weight is not None and weight.requires_grad else None)
+
+
+def _spread_backward(ctx: Any, features: Tensor) -> tuple[Tensor | None, ...]:
+    """Spreading is the transpose of a sum, or of picking the winners. So its own backward pass sums or picks."""
+    index, winners, weight, grad = ctx.saved_tensors
+    if winners is not None:
+        rows = index.long().gather(2, winners.long().clamp(0, index.shape[2] - 1))  # an empty group has no winner
+        return pad(features, (0, 0, 1, 0)).gather(1, rows + 1), None, None, None, None, None
+    grad_weight = None if grad is None else _weight_gradient(features, index, weight, grad, ctx.backend)
+    return NEIGHBOR_SUM(features, index, weight, ctx.backend), None, None, grad_weight, None, None
+
+
+NEIGHBOR_MAX = Operator(
+    neighbor_max,
+    _empty_maxima,
+    _save_max,
+    _max_backward,
+    formula=lambda features, index, *_: (reference.neighbor_max(features, index), None),
+)
+NEIGHBOR_SUM = Operator(
+    neighbor_sum,
+    _empty_groups,
+    _save_sum,
+    _sum_backward,
+    formula=lambda features, index, weight, _: reference.neighbor_sum(features, index, weight),
+)
+NEIGHBOR_SPREAD = Operator(neighbor_spread, _empty_features, _save_spread, _spread_backward)

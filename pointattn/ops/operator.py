@@ -8,6 +8,7 @@ from torch import Tensor
 
 from pointattn import torch_internals as internals
 from pointattn.backend import current_backend
+from pointattn.ops.higher_order import PlainCall, differentiable_again
 
 _PLAIN_TENSORS = (Tensor, torch.nn.Parameter)
 
@@ -27,6 +28,9 @@ class Operator:
         schema: for a function whose annotations do not spell out its arguments.
         saves_output: whether `save` keeps the first of several results. Callers may still change it in place, so
             `backward` must compute it again if `is_output_changed`.
+        formula: `run` in plain PyTorch. It takes the op's place in ONNX and for forward-mode derivatives.
+        plain_call: gives a formula and its arguments from what `save` kept, for second derivatives. It is not needed
+            if `backward` consists of differentiable operations.
     """
 
     def __init__(
@@ -37,8 +41,13 @@ class Operator:
         backward: Callable[..., Any] | None = None,
         schema: str | None = None,
         saves_output: bool = False,
+        formula: Callable[..., Any] | None = None,
+        plain_call: Callable[[Any], PlainCall] | None = None,
     ) -> None:
-        self.run, self.saves_output = run, saves_output
+        self.run, self.saves_output, self.formula = run, saves_output, formula
+        self.has_forward_mode = formula is not None and backward is not None
+        if backward is not None and plain_call is not None:
+            backward = differentiable_again(backward, plain_call)
         schema = schema or torch.library.infer_schema(run, mutates_args=())
         self.registered = torch.library.custom_op(
             f"pointattn::{run.__name__}", self._run_dispatched, mutates_args=(), schema=schema
@@ -66,14 +75,17 @@ class Operator:
 
     def __call__(self, *arguments: Any) -> Any:
         if internals.has_tangent(*arguments):  # torch would drop it silently
-            raise NotImplementedError("pointattn has forward-mode derivatives only under use_backend('reference')")
+            return self._run_formula("forward-mode derivatives", arguments)
         if torch.compiler.is_compiling():
-            return self._changeable(self.registered(*arguments))
-        if internals.is_transformed():  # functionalization, unlike the other transforms, refuses an autograd.Function
+            return self._run_traced(arguments)
+        if internals.is_transformed():
+            if self.has_forward_mode and internals.is_in_jvp():
+                return self._run_formula("forward-mode derivatives", arguments)
+            # Functionalization, unlike the other transforms, refuses an autograd.Function.
             call = self.registered if internals.is_functionalized() else self.transformable
             return self._changeable(call(*arguments))
         if is_intercepted(arguments[0]) or internals.has_lazy_values(*arguments):
-            return self._changeable(self.registered(*arguments))
+            return self._run_traced(arguments)
         if torch.is_grad_enabled() and internals.any_requires_grad(*arguments):
             return self.differentiable(*arguments)
         return self._run(*arguments)
@@ -82,6 +94,22 @@ class Operator:
         # The public function has already cast for autocast; sums in float32 must stay in float32.
         with internals.without_autocast():
             return self.run(*arguments)
+
+    def _run_traced(self, arguments: tuple[Any, ...]) -> Any:
+        if is_exporting_to_onnx():
+            return self._run_formula("ONNX", arguments)
+        return self._changeable(self.registered(*arguments))
+
+    def _run_formula(self, purpose: str, arguments: tuple[Any, ...]) -> Any:
+        if self.formula is None:
+            raise NotImplementedError(
+                f"pointattn::{self.run.__name__} has no plain formula, which {purpose} would need"
+            )
+        device = arguments[0].device.type
+        if device == "meta" or not torch.is_autocast_enabled(device):
+            return self.formula(*arguments)
+        with torch.autocast(device, enabled=False):
+            return self.formula(*arguments)
 
     def _run_dispatched(self, *arguments: Any) -> Any:
         current_backend()  # compiled code gets its only chance to tell a checkpoint around it
@@ -104,7 +132,7 @@ class Operator:
         return function.apply
 
     def _refuse_backward(self, *_: Any) -> None:
-        raise RuntimeError(f"pointattn::{self.run.__name__} has no autograd formula: use_backend('reference') has")
+        raise RuntimeError(f"pointattn::{self.run.__name__} has no autograd formula")
 
     def _one_by_one(self, info: Any, axes: tuple[int | None, ...], *arguments: Any) -> tuple[Any, int]:
         """The rule for `torch.vmap`."""
@@ -113,6 +141,11 @@ class Operator:
             for item in range(info.batch_size)
         ]
         return internals.tree_map(lambda *results: torch.stack(results), *calls), 0
+
+
+def is_exporting_to_onnx() -> bool:
+    """Whether `torch.onnx.export` is tracing this call."""
+    return (torch.compiler.is_exporting() or torch.jit.is_tracing()) and torch.onnx.is_in_onnx_export()
 
 
 def may_need_gradient(tensor: Tensor) -> bool:

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from pointattn.ops import scored
+from pointattn.ops import formulas, scored
+from pointattn.ops.higher_order import PlainCall
 from pointattn.ops.operator import Operator, is_output_changed
 from pointattn.scores import Pooled, Scores, empty_like, empty_output, sum_dtype
 
@@ -50,6 +51,11 @@ def _pool_backward(ctx: Any, *grad_outputs: Any) -> tuple[Any, ...]:
     return grad_v, None, None, None, *scored.in_field_order(scored.by_name(scores, others))
 
 
+def _plain_pool(ctx: Any) -> PlainCall:
+    (v, *pooled), scores = scored.load_with_scores(ctx)
+    return formulas.pool_as_chosen, (v, *ctx.options, *scores, Pooled(*pooled).choice)
+
+
 def hard_unpool(tokens: Tensor, lse: Tensor, choice: Tensor, backend: str, *terms: Any) -> Tensor:
     """Each point's token. The gradient passes straight through to the scores."""
     scores = Scores(*terms)
@@ -81,6 +87,11 @@ def _unpool_backward(ctx: Any, grad_out: Tensor) -> tuple[Any, ...]:
     return scatter(grad_out, choice, ctx.backend, *scores), None, None, None, *gradients
 
 
+def _plain_unpool(ctx: Any) -> PlainCall:
+    tensors, scores = scored.load_with_scores(ctx)
+    return formulas.gather, (*tensors, ctx.backend, *scores)
+
+
 pool = Operator(
     supertoken_pool,
     lambda v, hard, eps, backend, *terms: tuple(Pooled.empty(Scores(*terms), v, hard)),
@@ -88,6 +99,8 @@ pool = Operator(
     _pool_backward,
     schema=f"(Tensor v, bool hard, float eps, str backend, {_SCORES}) -> {scored.results_of(Pooled)}",
     saves_output=True,
+    formula=formulas.pool,
+    plain_call=_plain_pool,
 )
 pool_backward = Operator(
     supertoken_pool_backward,
@@ -101,6 +114,8 @@ gather = Operator(
     _save_unpool,
     _unpool_backward,
     schema=f"(Tensor tokens, Tensor lse, Tensor choice, str backend, {_SCORES}) -> Tensor",
+    formula=formulas.gather,
+    plain_call=_plain_unpool,
 )
 scatter = Operator(
     token_sums,

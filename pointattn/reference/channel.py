@@ -19,11 +19,20 @@ def channel_attention(
         q, k, v: (batch, points, heads, dim).
         scale: a number, or (heads, 1, 1).
     """
+    return mix_channels(functional.dropout(mixing_weights(q, k, scale, unit_norm), dropout), v)
+
+
+def mixing_weights(q: Tensor, k: Tensor, scale: float | Tensor, unit_norm: bool) -> Tensor:
+    """(batch, heads, target, source): how much of each source channel goes into each target channel."""
     if unit_norm:
         q, k = (functional.normalize(x.to(sum_dtype(x)), dim=1, eps=NORM_FLOOR).to(x.dtype) for x in (q, k))
     if q.dtype == torch.float16:  # sums over a large cloud leave its range
         q, k = q.float(), k.float()
     with torch.autocast(q.device.type, enabled=False):
         affinity = einsum(q, k, "b n h target, b n h source -> b h target source")
-    mixing = functional.dropout((scale * affinity).softmax(dim=-1), dropout)
+    return (scale * affinity).softmax(dim=-1)
+
+
+def mix_channels(mixing: Tensor, v: Tensor) -> Tensor:
+    """Apply (batch, heads, target, source) weights to the channels of (batch, points, heads, source)."""
     return einsum(mixing.to(v.dtype), v, "b h target source, b n h source -> b n h target")

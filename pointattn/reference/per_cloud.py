@@ -1,6 +1,7 @@
 """Applying a formula for dense batches to packed ones, cloud by cloud."""
 
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -11,9 +12,10 @@ from pointattn.scores import Scores
 
 # A tensor with a batch axis, and the bounds of its clouds if it is packed along its second axis.
 Clouds = tuple[Tensor | None, Tensor | None]
+Result = TypeVar("Result")
 
 
-def by_cloud(formula: Callable[..., Tensor], *arguments: Clouds) -> list[Tensor]:
+def by_cloud(formula: Callable[..., Result], *arguments: Clouds) -> list[Result]:
     """The formula's result for each cloud, or just one for the whole batch if nothing is packed."""
     packed = [bounds for _, bounds in arguments if bounds is not None]
     if not packed:
@@ -28,12 +30,12 @@ def by_map(formula: Callable[..., Tensor], scores: Scores, *arguments: Clouds) -
     return by_scores(lambda dense, *others: formula(attention_map(dense, may_be_masked), *others), scores, *arguments)
 
 
-def by_scores(formula: Callable[..., Tensor], scores: Scores, *arguments: Clouds) -> list[Tensor]:
+def by_scores(formula: Callable[..., Result], scores: Scores, *arguments: Clouds) -> list[Result]:
     """`by_cloud` for a formula whose first argument is the matrix of `scores`."""
 
     def with_scores(
         q: Tensor, u: Tensor, k: Tensor, t: Tensor, key_bias: Tensor | None, keep: Tensor | None, *others: Tensor
-    ) -> Tensor:
+    ) -> Result:
         position = None if scores.weight is None else Position(u, t, scores.weight)
         return formula(attention_scores(q, k, scores.scale, position, key_bias, keep), *others)
 

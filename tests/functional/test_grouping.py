@@ -147,17 +147,6 @@ def test_autocast_narrows_features_and_not_coordinates(path, dtype):
     torch.testing.assert_close(inside, geometry(), atol=0, rtol=0)
 
 
-def test_second_derivatives_raise(path):
-    features, xyz = torch.randn(1, 5, 2, device=DEVICE, requires_grad=True), lattice(1, 5)
-    for out in (F.neighbor_max(features, torch.tensor([[[0, 1]]], device=DEVICE)), F.interpolate(features, xyz, xyz)):
-        (grad,) = torch.autograd.grad(out.square().sum(), features, create_graph=True)
-        with pytest.raises(RuntimeError, match="neighbor_spread"):
-            grad.sum().backward()
-    gradient = torch.func.grad(lambda x: F.interpolate(x, xyz, xyz).square().sum())
-    with pytest.raises(RuntimeError, match="neighbor_spread"):
-        torch.func.grad(lambda x: gradient(x).sum())(features)
-
-
 @pytest.mark.parametrize("wrong", [5, -2])
 def test_an_index_out_of_range_never_passes(path, wrong):
     features, index = torch.ones(2, 5, 1, device=DEVICE), torch.tensor([[[0, wrong]], [[0, 1]]], device=DEVICE)

@@ -107,31 +107,6 @@ def test_checkpointing_with_backward_outside_the_backend_block(backend, operator
 
 
 @every_operator
-def test_second_derivatives_raise(operator):
-    problem = OPERATORS[operator](TINY).to(torch.float32)
-    k = problem.inputs["k"].requires_grad_()
-    loss = sum(y.square().sum() for y in problem.function(**problem.inputs).values())
-    (gradient,) = torch.autograd.grad(loss, k, create_graph=True)
-    with pytest.raises(RuntimeError, match="no autograd formula"):
-        gradient.square().sum().backward()
-
-
-@every_operator
-def test_forward_mode_derivatives_raise(operator):
-    problem = OPERATORS[operator](TINY).to(torch.float32)
-    k = problem.inputs["k"]
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(lambda k: problem.function(**problem.inputs | {"k": k}), (k,), (k,))
-
-
-def test_forward_mode_derivatives_raise_in_compiled_code():
-    torch.compiler.reset()
-    tangent = torch.compile(lambda x: torch.func.jvp(F.point_attention, (x, x, x), (x, x, x)), backend="aot_eager")
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        tangent(torch.randn(1, 4, 1, 4, device=DEVICE))
-
-
-@every_operator
 def test_per_sample_gradients_through_torch_func(backend, operator):
     problem = OPERATORS[operator](TINY._replace(heads=1)).to(torch.float32)
 
@@ -149,16 +124,6 @@ def test_functionalize(operator):
     problem = OPERATORS[operator](TINY).to(torch.float32)
     results = torch.func.functionalize(problem.function)(**problem.inputs)
     torch.testing.assert_close(results, problem.function(**problem.inputs))
-
-
-@every_operator
-def test_second_derivatives_through_torch_func_raise(operator):
-    problem = OPERATORS[operator](TINY).to(torch.float32)
-    gradient = torch.func.grad(
-        lambda k: sum(y.square().sum() for y in problem.function(**problem.inputs | {"k": k}).values())
-    )
-    with pytest.raises(RuntimeError, match="no autograd formula"):
-        torch.func.grad(lambda k: gradient(k).square().sum())(problem.inputs["k"])
 
 
 @every_operator
