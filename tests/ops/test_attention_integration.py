@@ -160,6 +160,7 @@ def test_cuda_graphs(operator, points):
     torch.testing.assert_close(captured, step(), atol=0, rtol=0)
 
 
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this PyTorch no longer has torch.jit.trace")
 @pytest.mark.filterwarnings("ignore")
 def test_jit_trace_passes_its_own_check():
     layer, x = nn.PointAttention(8, 2).to(DEVICE), torch.randn(1, 9, 8, device=DEVICE)
