@@ -1,5 +1,7 @@
 """Validation shared by the public functions. Each error names the argument, what was expected and what came."""
 
+from numbers import Integral
+
 import torch
 from torch import Tensor, nn
 
@@ -33,6 +35,17 @@ def check_float(name: str, tensor: Tensor, device: torch.device) -> None:
         raise ValueError(f"{name} must be on the device of the other arguments, {device}; got {tensor.device}")
 
 
+def check_integer(name: str, value: object, least: int) -> int:
+    """Require a whole number of at least `least`. Returns it as a plain or a traced int."""
+    if not isinstance(value, (int, torch.SymInt)):
+        if not isinstance(value, Integral):
+            raise TypeError(f"{name} must be an integer; got {type(value).__name__}")
+        value = int(value)
+    if value < least:
+        raise ValueError(f"{name} must be {least} or more; got {value}")
+    return value  # type: ignore[return-value]
+
+
 def check_clouds(name: str, tensor: Tensor, packing: Packing | None, *trailing: str | int) -> int:
     """Require (batch, points, *trailing), or (total, *trailing) with a packing. Returns the number of clouds."""
     if packing is None:
@@ -49,7 +62,7 @@ def check_clouds(name: str, tensor: Tensor, packing: Packing | None, *trailing: 
             f"from_cu_seqlens; got {type(packing).__name__}"
         )
     check_shape(f"{name}, being packed,", tensor, ("total", *trailing))
-    if tensor.shape[0] != packing.total:
+    if not packing.covers(tensor.shape[0]):
         raise ValueError(
             f"{name} has {tensor.shape[0]} rows, but its packing covers {packing.total}. Clouds of 3 and 5 points "
             "are from_lengths([3, 5]), from_offset([3, 8]) or from_cu_seqlens([0, 3, 8])"
