@@ -14,6 +14,7 @@ from pointattn.nn.blocks.patches import AutoPooling, PatchAttention, PatchWeight
 from pointattn.nn.blocks.supertokens import SupertokenOptimization, SupertokenUpsampling
 from pointattn.nn.convolution import SubmanifoldConv3d
 from pointattn.nn.position_bias import PositionBias
+from pointattn.nn.serialized import SerializedAttention, VoxelPooling, VoxelUnpooling
 from pointattn.nn.variants.channelwise import (
     ChannelAffinityAttention,
     CoordinateChannelAttention,
@@ -52,6 +53,7 @@ __all__ = [
     "PositionBias",
     "RelationAttention",
     "SelfCorrelation",
+    "SerializedAttention",
     "ShiftedHeadAttention",
     "SubmanifoldConv3d",
     "SupertokenAttention",
@@ -63,5 +65,7 @@ __all__ = [
     "TokenSparsification",
     "ValueResidualAttention",
     "VectorAttention",
+    "VoxelPooling",
+    "VoxelUnpooling",
     "WeightedCrossAttention",
 ]
