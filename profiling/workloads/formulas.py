@@ -12,7 +12,6 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from pointattn.reference.attention import reconstruct_tokens
 from pointattn.reference.supertokens import harden, token_mass
 
 
@@ -61,7 +60,10 @@ def weighted_cross_attention(q: Tensor, k: Tensor, v: Tensor, keep: Tensor) -> T
 
 def wca_then_reconstruct(q: Tensor, k: Tensor, v: Tensor, keep: Tensor, *position: Tensor, normalize: str) -> Tensor:
     wca_map = _attention_map(q, k, keep, position)
-    return reconstruct_tokens(wca_map, mix(wca_map, v), normalize)
+    tokens = mix(wca_map, v)
+    if normalize == "softmax":
+        return mix(wca_map.softmax(-2).mT, tokens)
+    return mix(wca_map.mT, tokens) / wca_map.sum(-2).mT[..., None].to(v.dtype)
 
 
 def channel_attention(q: Tensor, k: Tensor, v: Tensor, scale: float | Tensor, unit_norm: bool = False) -> Tensor:
