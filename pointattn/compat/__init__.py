@@ -12,6 +12,8 @@ from pointattn.compat.importer import install
 __all__ = [
     "XCA",
     "Physics_Attention_Irregular_Mesh",
+    "Physics_Attention_Structured_Mesh_2D",
+    "Physics_Attention_Structured_Mesh_3D",
     "PointTransformerLayer",
     "SA_Layer",
     "install",
@@ -22,11 +24,17 @@ if TYPE_CHECKING:
     from pointattn.compat import pointnet2_utils
     from pointattn.compat.pct import SA_Layer
     from pointattn.compat.point_transformer import PointTransformerLayer
-    from pointattn.compat.transolver import Physics_Attention_Irregular_Mesh
+    from pointattn.compat.transolver import (
+        Physics_Attention_Irregular_Mesh,
+        Physics_Attention_Structured_Mesh_2D,
+        Physics_Attention_Structured_Mesh_3D,
+    )
     from pointattn.compat.xcit import XCA
 else:
     _HOMES = {
         "Physics_Attention_Irregular_Mesh": "transolver",
+        "Physics_Attention_Structured_Mesh_2D": "transolver",
+        "Physics_Attention_Structured_Mesh_3D": "transolver",
         "PointTransformerLayer": "point_transformer",
         "SA_Layer": "pct",
         "XCA": "xcit",

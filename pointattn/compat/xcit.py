@@ -4,16 +4,23 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributed import ProcessGroup
 
 from pointattn import functional as F
+from pointattn.packing import Packing
 
 
 class XCA(nn.Module):
     """Channel-wise attention of unit-length channels, times a learned temperature for each head.
 
     Args:
-        attn_drop: dropout on the mixing weights.
-        proj_drop: dropout on the result.
+        dim: the number of channels, in and out.
+        num_heads: the number of heads that share the channels.
+        qkv_bias: whether the projection to queries, keys and values has a bias.
+        attn_drop: the probability of dropping a mixing weight.
+        proj_drop: the probability of dropping a channel of the result.
+        device: where to make the parameters.
+        dtype: the parameters' dtype.
     """
 
     def __init__(
@@ -37,15 +44,31 @@ class XCA(nn.Module):
         self.proj = nn.Linear(dim, dim, **place)
         self.proj_drop = nn.Dropout(proj_drop)
 
-    def forward(self, x: Tensor) -> Tensor:
-        """(batch, points, dim) in and out."""
-        scale, dropout = self.temperature.flatten(), self.attn_drop.p if self.attn_drop.training else 0.0
-        return self.proj_drop(
-            F.projected_channel_attention(
-                x, self.qkv, self.proj, self.num_heads, scale=scale, unit_norm=True, dropout=dropout
-            )
+    def forward(self, x: Tensor, packing: Packing | None = None, group: ProcessGroup | None = None) -> Tensor:
+        """Mix the channels of every point.
+
+        Args:
+            x: the features, (batch, points, dim), or packed (total, dim).
+            packing: where each cloud lies among packed points.
+            group: the processes that each hold a part of every cloud, or None if the clouds are whole. Every
+                process passes its own points, and gets their results.
+
+        Returns:
+            A tensor shaped like x.
+        """
+        mixed = F.projected_channel_attention(
+            x,
+            self.qkv,
+            self.proj,
+            self.num_heads,
+            scale=self.temperature.flatten(),
+            unit_norm=True,
+            dropout=self.attn_drop.p if self.attn_drop.training else 0.0,
+            packing=packing,
+            group=group,
         )
+        return self.proj_drop(mixed)
 
     def no_weight_decay(self) -> set[str]:
-        """The parameters that timm's optimisers exempt."""
+        """Name the parameters that timm's optimisers exempt from weight decay."""
         return {"temperature"}

@@ -8,6 +8,7 @@ from torch.nn.functional import normalize
 from torch.utils.checkpoint import checkpoint
 
 from pointattn import Packing, compat, use_backend
+from tests.compat.formulas import transolver
 from tests.nn.blocks.support import saved_bytes
 from tests.nn.variants.support import (
     assert_matches,
@@ -30,17 +31,6 @@ def xca(layer, x):
     heads = zip(*(part.chunk(layer.num_heads, 2) for part in layer.qkv(x).chunk(3, 2)), layer.temperature, strict=True)
     mixed = [v @ (heat * normalize(k, dim=1).mT @ normalize(q, dim=1)).softmax(1) for q, k, v, heat in heads]
     return layer.proj(torch.cat(mixed, 2))
-
-
-def transolver(layer, x):
-    keys, values = (linear(x).chunk(layer.heads, 2) for linear in (layer.in_project_x, layer.in_project_fx))
-    spread = []
-    for k, v, temperature in zip(keys, values, layer.temperature.flatten(), strict=True):
-        weights = (layer.in_project_slice(k) / temperature).softmax(2)
-        slices = weights.mT @ v / (weights.sum(1)[..., None] + 1e-5)
-        among = (layer.to_q(slices) @ layer.to_k(slices).mT / layer.dim_head**0.5).softmax(2)
-        spread.append(weights @ among @ layer.to_v(slices))
-    return layer.to_out(torch.cat(spread, 2))
 
 
 def point_transformer(layer, xyz, x, offset):
@@ -185,7 +175,9 @@ def test_an_untied_pct_checkpoint_loads_only_into_an_untied_layer():
 
 @pytest.mark.parametrize(("points", "qkv_bias"), [(30, False), (4096, False), (4096, True)])
 def test_xca_matches_timm(points, qkv_bias):
-    original = trained(pytest.importorskip("timm.models.xcit").XCA(32, 4, qkv_bias))
+    from timm.models import xcit  # importing timm takes seconds
+
+    original = trained(xcit.XCA(32, 4, qkv_bias))
     layer = compat.XCA(32, 4, qkv_bias, device=DEVICE, dtype=torch.float64)
     layer.load_state_dict(original.state_dict())
     x = leaf(1, points, 32)

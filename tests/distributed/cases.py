@@ -14,7 +14,7 @@ from torch import distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from pointattn import Packing, Position, nn, use_backend
+from pointattn import Packing, Position, compat, nn, use_backend
 from pointattn import functional as F
 from pointattn.functional import channel
 from tests.nn.variants.support import trained
@@ -132,6 +132,18 @@ def cross_attention_layer(clouds, is_training=True, wrap=lambda layer: layer):
     return [spread], [out, wrap(layer)(*inputs, clouds.packing, group=clouds.group)]
 
 
+def drop_in_layer(clouds, make):
+    layer, x = clouds.layer(make()), clouds.points(WIDTH)
+    torch.manual_seed(dist.get_rank() if clouds.is_split else 0)
+    return [layer(x, clouds.packing, group=clouds.group)], []
+
+
+def transolver_with_dropout_among_slices():
+    layer = compat.Physics_Attention_Irregular_Mesh(WIDTH, HEADS, DIM, slice_num=TOKENS)
+    layer.dropout.p = 0.3
+    return layer
+
+
 OPERATORS = {
     "soft pooling": pooling,
     "pooling without eps": functools.partial(pooling, eps=0.0),
@@ -147,6 +159,8 @@ OPERATORS = {
     "channel layer without unit norm": functools.partial(channel_layer, unit_norm=False),
     "cross-attention layer": cross_attention_layer,
     "cross-attention layer in evaluation": functools.partial(cross_attention_layer, is_training=False),
+    "Transolver": functools.partial(drop_in_layer, make=transolver_with_dropout_among_slices),
+    "XCA": functools.partial(drop_in_layer, make=lambda: compat.XCA(WIDTH, HEADS, attn_drop=0.3)),
 }
 WRAPPERS = {
     "checkpoint": lambda layer: functools.partial(checkpoint, layer, use_reentrant=False),
