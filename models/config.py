@@ -1,17 +1,23 @@
 """What the networks' configurations share: the task, validation, and a form that JSON can hold."""
 
 import dataclasses
-import math
-import numbers
+import functools
 import typing
 from dataclasses import dataclass
-from typing import Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
+
+from annotated_types import Ge, Gt, Interval, MinLen
+
+from pointattn.validation import validated
 
 Task = Literal["classification", "segmentation", "part_segmentation"]
 TASKS: tuple[str, ...] = typing.get_args(Task)
 FORMAT_VERSION = 1
 
-_MAY_BE_ZERO = ("in_features", "num_categories", "dropout", "stem_levels")
+Size = Annotated[int, Gt(0)]
+Sizes = Annotated[tuple[Size, ...], MinLen(1)]
+SizeOrZero = Annotated[int, Ge(0)]
+Distance = Annotated[float, Gt(0)]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -34,19 +40,17 @@ class NetworkConfig:
     architecture: ClassVar[str]
 
     task: Task = "segmentation"
-    in_features: int = 3
-    num_classes: int
-    num_categories: int = 0
-    width: int = 64
+    in_features: SizeOrZero = 3
+    num_classes: Size
+    num_categories: SizeOrZero = 0
+    width: Size = 64
     attention: bool = True
-    extent: float | None = None
-    dropout: float | None = None
+    extent: Distance | None = None
+    dropout: Annotated[float, Interval(ge=0, lt=1)] | None = None
 
     def __post_init__(self) -> None:
-        for field in dataclasses.fields(self):
-            object.__setattr__(self, field.name, _validated(field.name, getattr(self, field.name), field.type))
-        if self.dropout is not None and self.dropout >= 1:
-            raise ValueError(f"dropout must be below 1; got {self.dropout}")
+        # The validated values are plain Python: a list has become a tuple, and a NumPy number an int or a float.
+        vars(self).update(vars(validated(_fields_of(type(self)), vars(self))))
         if self.task == "part_segmentation" and not self.num_categories:
             raise ValueError("part_segmentation needs num_categories, the number of object categories")
         if self.classifies and self.num_categories:
@@ -73,31 +77,15 @@ class TransformerConfig(NetworkConfig):
         point_attention, channel_attention: False drops that branch of every GFL block; both False drop the blocks.
     """
 
-    neighbors: int = 12
-    stem_levels: int = 3
+    neighbors: Size = 12
+    stem_levels: SizeOrZero = 3
     point_attention: bool = True
     channel_attention: bool = True
 
 
-def _validated(name: str, value: Any, kind: Any) -> Any:
-    """The value as plain Python of the annotated kind."""
-    choices = typing.get_args(kind)
-    if typing.get_origin(kind) is Literal:
-        if value not in choices:
-            raise ValueError(f"{name} must be one of {', '.join(choices)}; got {value!r}")
-        return value
-    if typing.get_origin(kind) is tuple:
-        if not isinstance(value, tuple | list) or not value:
-            raise ValueError(f"{name} must be a sequence with one number per module, such as (64, 64); got {value!r}")
-        return tuple(_validated(name, item, choices[0]) for item in value)
-    if type(None) in choices:
-        return None if value is None else _validated(name, value, choices[0])
-    if kind is bool:
-        if not isinstance(value, bool):
-            raise ValueError(f"{name} must be True or False; got {value!r}")
-        return value
-    is_number = isinstance(value, numbers.Integral if kind is int else numbers.Real) and not isinstance(value, bool)
-    if not (is_number and (0 < value < math.inf or (value == 0 and name in _MAY_BE_ZERO))):
-        least = "of 0 or more" if name in _MAY_BE_ZERO else "above 0"
-        raise ValueError(f"{name} must be {'a whole' if kind is int else 'a finite'} number {least}; got {value!r}")
-    return kind(value)
+@functools.cache
+def _fields_of(kind: type[NetworkConfig]) -> type:
+    """A dataclass with the same fields and no `__post_init__`, which validation would otherwise run again."""
+    fields = [(field.name, field.type) for field in dataclasses.fields(kind)]
+    rules = {"allow_inf_nan": False}
+    return dataclasses.make_dataclass(kind.__name__, fields, namespace={"__pydantic_config__": rules})

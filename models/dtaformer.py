@@ -7,7 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from pointattn import functional as F
-from pointattn.models.config import TransformerConfig
+from pointattn.models.config import Sizes, TransformerConfig
 from pointattn.models.heads import Classifier, Segmenter, WideMaxPooling
 from pointattn.models.transformer import Transformer, global_block
 from pointattn.nn import LinearNormReLU, TokenAggregation, TokenReconstruction, TokenSparsification
@@ -27,7 +27,7 @@ class DTAFormerConfig(TransformerConfig):
 
     architecture: ClassVar[str] = "dtaformer"
 
-    tokens: tuple[int, ...] = (1024, 256)
+    tokens: Sizes = (1024, 256)
     normalize: Literal["softmax", "sum"] = "softmax"
 
 

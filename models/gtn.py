@@ -6,7 +6,7 @@ from typing import ClassVar, Literal
 import torch
 from torch import Tensor, nn
 
-from pointattn.models.config import TransformerConfig
+from pointattn.models.config import Size, TransformerConfig
 from pointattn.models.heads import Classifier, Segmenter
 from pointattn.models.transformer import Transformer, global_block
 from pointattn.nn import FeaturePropagation, LocalFeatureAggregation
@@ -32,7 +32,7 @@ class GTNConfig(TransformerConfig):
 
     architecture: ClassVar[str] = "3dgtn"
 
-    edge_layers: int = 3
+    edge_layers: Size = 3
     multi_scale: bool = True
     sampling: Literal["farthest", "random"] = "farthest"
     graph_convolution: bool = True

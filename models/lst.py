@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from torch import Tensor, nn
 
-from pointattn.models.config import TransformerConfig
+from pointattn.models.config import Size, Sizes, TransformerConfig
 from pointattn.models.heads import Classifier, Segmenter, WideMaxPooling
 from pointattn.models.transformer import Transformer, global_block
 from pointattn.nn import SupertokenOptimization, SupertokenUpsampling
@@ -23,8 +23,8 @@ class LSTConfig(TransformerConfig):
 
     architecture: ClassVar[str] = "3dlst"
 
-    width: int = 128
-    tokens: tuple[int, ...] = (512, 256)
+    width: Size = 128
+    tokens: Sizes = (512, 256)
     hard: bool = False
 
 

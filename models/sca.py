@@ -5,7 +5,7 @@ from typing import ClassVar
 
 from torch import Tensor, nn
 
-from pointattn.models.config import NetworkConfig
+from pointattn.models.config import NetworkConfig, Size
 from pointattn.models.heads import Classifier, Segmenter, WideMaxPooling
 from pointattn.models.network import Network
 from pointattn.nn import AutoPooling, LinearNormReLU, PatchAttention, PatchWeighting
@@ -23,7 +23,7 @@ class SCAConfig(NetworkConfig):
 
     architecture: ClassVar[str] = "sca"
 
-    patches: int = 3
+    patches: Size = 3
     auto_pooling: bool = False
 
 
