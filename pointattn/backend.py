@@ -150,8 +150,16 @@ class _ByFamily:
 
 @functools.cache
 def _load_triton() -> Backend:
-    from pointattn.fallback import convolution
-    from pointattn.kernels.gpu import attention, channel, feature_search, grouping, sampling, search, supertokens
+    from pointattn.kernels.gpu import (
+        attention,
+        channel,
+        convolution,
+        feature_search,
+        grouping,
+        sampling,
+        search,
+        supertokens,
+    )
 
     return Backend(
         attention, supertokens, channel, TwoProducts(channel), sampling, search, feature_search, grouping, convolution
@@ -160,11 +168,11 @@ def _load_triton() -> Backend:
 
 @functools.cache
 def _load_numba() -> Backend:
-    from pointattn.fallback import convolution
     from pointattn.kernels.cpu import (
         attention,
         channel,
         channel_attention,
+        convolution,
         feature_search,
         grouping,
         sampling,

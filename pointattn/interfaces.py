@@ -125,6 +125,9 @@ class Grouping(Protocol):
 class Convolution(Protocol):
     """Features are (rows, channels) with at least one row, and the weight is (out, slots, in)."""
 
+    def sort_keys(self, keys: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys, which are not negative, in rising order, and the row of each. Equal keys keep their order."""
+
     def find_neighbors(self, keys: Tensor, rows: Tensor, steps: Tensor, sources: Tensor, order: Tensor) -> None:
         """Fills a table's `sources` and `order`.
 

@@ -10,6 +10,11 @@ from pointattn.neighbor_table import NeighborTable
 from pointattn.scores import sum_dtype
 
 
+def sort_keys(keys: Tensor) -> tuple[Tensor, Tensor]:
+    """The sorted keys, and the row of each."""
+    return keys.sort(stable=True)
+
+
 def find_neighbors(keys: Tensor, rows: Tensor, steps: Tensor, sources: Tensor, order: Tensor) -> None:
     """Fills `sources` and `order`."""
     order.copy_(rows)

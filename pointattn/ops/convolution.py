@@ -28,8 +28,9 @@ def neighbor_table(
     if not len(grid):
         return table
     keys, steps = _number_voxels(grid, cloud, size, dilation)
-    keys, rows = keys.sort(stable=True)
-    implementation(backend, grid).convolution.find_neighbors(keys, rows, steps, sources, order)
+    kernels = implementation(backend, grid).convolution
+    keys, rows = kernels.sort_keys(keys)
+    kernels.find_neighbors(keys, rows, steps, sources, order)
     repeats = keys.diff(prepend=keys[:1] - 1) == 0
     is_first.scatter_(0, rows, ~repeats)
     next_duplicate.scatter_(0, rows, torch.where(repeats, rows, -1).int().roll(-1))
@@ -63,7 +64,7 @@ def submanifold_conv(
     """(rows, out)."""
     out = _empty_output(x, weight)
     if len(out):
-        table = NeighborTable(sources, order, is_first, next_duplicate)
+        table = _checked_table(x, sources, order, is_first, next_duplicate)
         implementation(backend, x).convolution.convolve(x, weight, bias, table, out)
     return out
 
@@ -74,7 +75,7 @@ def submanifold_input_gradient(
     """(rows, in)."""
     out = _empty_input(grad, weight)
     if len(out):
-        table = NeighborTable(sources, order, is_first, next_duplicate)
+        table = _checked_table(grad, sources, order, is_first, next_duplicate)
         implementation(backend, grad).convolution.input_gradient(grad, weight, table, out)
     return out
 
@@ -86,9 +87,21 @@ def submanifold_weight_gradient(
     out = _empty_weight(x, grad, sources)
     if not len(x):
         return out.zero_()
-    table = NeighborTable(sources, order, is_first, next_duplicate)
+    table = _checked_table(x, sources, order, is_first, next_duplicate)
     implementation(backend, x).convolution.weight_gradient(x, grad, table, out)
     return out
+
+
+def _checked_table(features: Tensor, *fields: Tensor) -> NeighborTable:
+    """The kernels check each row number that they read from a table, but rely on its layout."""
+    sources, order, is_first, next_duplicate = fields
+    if not (
+        sources.shape[3:] == order.shape == next_duplicate.shape == (is_first.numel(),) == features.shape[:1]
+        and [field.dtype for field in fields] == [torch.int32, torch.int32, torch.bool, torch.int32]
+        and all(field.device == features.device for field in fields)
+    ):
+        raise ValueError("table must be as neighbor_table returned it, on the device of the features")
+    return NeighborTable(*(field.contiguous() for field in fields))
 
 
 def _empty_table(grid: Tensor, _cloud: Tensor, size: list[int], *_: object) -> tuple[Tensor, Tensor, Tensor, Tensor]:

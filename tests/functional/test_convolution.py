@@ -7,23 +7,9 @@ from hypothesis import strategies as st
 
 from pointattn import Packing, nn, use_backend
 from pointattn import functional as F
-from tests.parity import Problem, assert_parity
+from tests.convolution import convolution, voxels
+from tests.parity import assert_parity
 from tests.support import DEVICE, DTYPES
-
-
-def voxels(*rows, extent=6):
-    """Coordinates around the origin. Some repeat."""
-    return torch.randint(extent, (*rows, 3), device=DEVICE) - extent // 2
-
-
-def convolution(grid, inputs=5, outputs=7, size=3, packing=None, bias=True):
-    table = F.neighbor_table(grid, size, packing)
-
-    def function(x, k, v=None):
-        return {"out": F.submanifold_conv(x, k, table, v)}
-
-    tensors = {"x": torch.randn(*grid.shape[:-1], inputs), "k": torch.randn(outputs, *table.kernel_size, inputs)}
-    return Problem(function, tensors | ({"v": torch.randn(outputs)} if bias else {}))
 
 
 def looked_up(clouds, size, dilation):
@@ -66,3 +52,63 @@ def test_the_reference_is_a_dense_convolution_read_at_the_occupied_voxels(size):
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_parity(backend, dtype):
     assert_parity(convolution(voxels(2, 70), 32, 48), dtype)
+
+
+@pytest.mark.parametrize(
+    ("size", "inputs", "outputs", "points"),
+    [(1, 7, 3, 40), (5, 6, 17, 50), ((1, 3, 1), 70, 133, 150), ((1, 1, 3), 1, 1, 700), (3, 2, 5, 1)],
+)
+def test_parity_for_any_kernel_and_width(backend, size, inputs, outputs, points):
+    assert_parity(convolution(voxels(1, points), inputs, outputs, size, bias=False))
+
+
+def test_parity_of_a_pack_with_empty_clouds_and_strided_arguments(backend):
+    problem = convolution(voxels(90), size=(3, 3, 1), packing=Packing.from_lengths([0, 61, 1, 0, 28]))
+
+    def function(**inputs):
+        return problem.function(**{name: torch.stack([x, x], -1)[..., 0] for name, x in inputs.items()})
+
+    assert_parity(problem._replace(function=function))
+
+
+def test_no_points(backend):
+    results = convolution(voxels(2, 0)).to(torch.float32).run()
+    assert results["out"].shape == (2, 0, 7)
+    assert not results["dk"].any()
+
+
+def test_a_nan_reaches_only_what_reads_it(backend):
+    grid = torch.tensor([[[0, 0, 0], [0, 0, 1], [0, 0, 2], [5, 5, 5]]], device=DEVICE)
+    problem = convolution(grid).to(torch.float32)
+    problem.inputs["x"][0, 0] = torch.nan
+    results = problem.run()
+    assert results["out"].isnan().any(-1).tolist() == [[True, True, False, False]]
+    assert results["dk"].isnan().any((0, 4)).nonzero().tolist() == [[1, 1, 0], [1, 1, 1]]
+
+
+def test_second_derivatives(backend):
+    problem = convolution(voxels(1, 30, extent=3), size=(1, 3, 1))
+
+    def function(**inputs):
+        out = problem.function(**inputs)["out"]
+        gradients = torch.autograd.grad(out.square().sum(), list(inputs.values()), create_graph=True)
+        return {f"slope of {name}": gradient / 100 for name, gradient in zip(inputs, gradients, strict=True)}
+
+    assert_parity(problem._replace(function=function), input_size=100)
+
+
+def test_a_damaged_table_reads_nothing_outside_the_features(backend):
+    """The fallback raises, as indexing does. The kernels take the entry for an empty slot."""
+    if backend == "torch":
+        pytest.skip("on a GPU, PyTorch's own check of an index ends the process")
+    table = F.neighbor_table(voxels(1, 40), (1, 1, 3))
+    x, weight = (torch.randn(shape, device=DEVICE, requires_grad=True) for shape in [(1, 40, 4), (4, 1, 1, 3, 4)])
+
+    def run(entry):
+        damaged = table._replace(sources=table.sources.clone(), next_duplicate=torch.full_like(table.order, entry))
+        damaged.sources[..., ::3] = entry
+        out = F.submanifold_conv(x, weight, damaged)
+        return out, torch.autograd.grad(out.sum(), [x, weight])
+
+    for entry in (40, 2**31 - 1, -(2**31)):
+        torch.testing.assert_close(run(entry), run(-1), rtol=0, atol=0)

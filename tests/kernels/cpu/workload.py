@@ -14,6 +14,7 @@ from pointattn import functional as F
 from pointattn.kernels import cpu
 from pointattn.kernels.cpu import target
 from pointattn.kernels.cpu.launch import Kernel
+from tests.convolution import convolution, voxels
 from tests.parity import OPERATORS, Sizes
 
 SIZES = [
@@ -41,6 +42,8 @@ def results():
     for lengths in ([5000], [700, 0, 3, 40], [*range(1, 30)]):
         for dtype in (torch.float32, torch.float64):
             found[f"geometry {lengths} {dtype}"] = geometry(Packing.from_lengths(lengths), dtype)
+    for points, inputs, outputs, dtype in ((9001, 6, 35, torch.float32), (301, 150, 131, torch.bfloat16)):
+        found[f"convolution {points}"] = convolution(voxels(1, points, extent=20), inputs, outputs).to(dtype).run()
     return found
 
 
