@@ -20,9 +20,12 @@ from pointattn.profiling.trial import DTYPES, FORWARD, OURS, STEP, Case, Site, T
 from pointattn.profiling.workload import EAGER
 from pointattn.profiling.workloads import GEOMETRY, WORKLOADS
 
-_OPERATORS = (*ATTENTION_WORKLOADS, "unpool-hard", "fps", "knn", "ball-query", "interpolate", "neighbor-max")
+_OPERATORS = (
+    *ATTENTION_WORKLOADS, "unpool-hard", "convolution", "fps", "knn", "feature-knn", "ball-query", "interpolate",
+    "neighbor-max",
+)  # fmt: skip
 # One operator of each family of kernels.
-_IN_FLOAT16 = ("point-bias", "channel", "pool-soft", "neighbor-max")
+_IN_FLOAT16 = ("point-bias", "channel", "pool-soft", "convolution", "neighbor-max")
 # No size fills a tile.
 _SIZES = {"batch": 2, "heads": 2, "queries": 37, "points": 301, "width": 40, "neighbors": 9}
 # Sizes at which other kernels take over.

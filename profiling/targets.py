@@ -13,6 +13,7 @@ from pointattn.profiling.sweep import ATTENTION_WORKLOADS, DEFAULT_WORKLOADS, de
 from pointattn.profiling.trial import COLD, FORWARD, OURS, STEP, WARM, Case, Trial, is_ours
 from pointattn.profiling.workload import COMPILE, EAGER, OURS_COMPILED
 from pointattn.profiling.workloads import MODULES, NETWORKS, WORKLOADS
+from pointattn.profiling.workloads.convolution import SPCONV
 from pointattn.profiling.workloads.geometry import POINTNET2, STRONGEST_ON_CPU
 from pointattn.profiling.workloads.networks import OURS_GRAPHED
 
@@ -21,6 +22,7 @@ OUR_KERNELS, OUR_FALLBACK = f"{OURS}-triton", f"{OURS}-torch"
 
 LEVEL = faster(1)
 TWICE = faster(2)
+NEAR_LINEAR = at_most("time over that of a tenth", 15, "x", relative("median_ms"))
 LINEAR_MEMORY = at_most("scratch", 2, "x inputs", scratch_over_inputs)._replace(is_timed=False)
 HALF_MEMORY = at_most("memory", 0.5, "x", relative("peak_bytes"))._replace(is_timed=False)
 
@@ -65,6 +67,8 @@ _CPU_SHAPES = {
 }
 _CPU_GOALS = {"point-bias": faster(3), "offset": faster(3), "channel": faster(2, 0.8)}
 _SMALL = (16, 4, 64, 256, 32)
+# The voxels and the width of each stage of Point Transformer V3.
+_STAGES = [(30_000, 32), (15_000, 64), (5000, 128), (1500, 256), (400, 512)]
 
 
 def targets_for(device: torch.device) -> list[Target]:
@@ -72,6 +76,8 @@ def targets_for(device: torch.device) -> list[Target]:
         return [
             *_cpu_operators(device),
             *_cpu_geometry(device),
+            *_searches_by_matrix(device, batch=2),
+            *_convolution(device, FP32, batch=1),
             *_cpu_layouts(),
             *_first_calls(DEFAULT_WORKLOADS, FP32, cold=10, warm=1),
             *_cpu_small_inputs(device),
@@ -81,6 +87,8 @@ def targets_for(device: torch.device) -> list[Target]:
     return [
         *_operators(device, half),
         *_geometry(device),
+        *_searches_by_matrix(device, batch=32),
+        *_convolution(device, half, batch=8),
         *_small_inputs([half, FP32]),
         *_auto(half),
         *_first_calls(ATTENTION_WORKLOADS, half, cold=5),
@@ -168,10 +176,31 @@ def _geometry(device: torch.device) -> Iterator[Target]:
             if POINTNET2 in _rivals(case, device, mode):
                 yield _target(group, case, TWICE, [POINTNET2], mode=mode)
     yield _target(group, Case("knn", 1, points=250_000, neighbors=32), _within_ms(5), mode=FORWARD)
-    near_linear = at_most("time over that of a tenth", 15, "x", relative("median_ms"))
     for name in ("knn", "ball-query"):
         large, small = (Trial(Case(name, 1, points=n, neighbors=32), mode=FORWARD) for n in (1_000_000, 100_000))
-        yield Target(group, large, near_linear, (small,))
+        yield Target(group, large, NEAR_LINEAR, (small,))
+
+
+def _searches_by_matrix(device: torch.device, batch: int) -> Iterator[Target]:
+    """DGCNN's search among features and the Chamfer distance, against the matrix of all distances."""
+    for points in (1024, 4096):
+        search, chamfer = (_sized(name, batch, 0, 0, points, 64) for name in ("feature-knn", "chamfer"))
+        yield _target("Geometry", search, TWICE, _rivals(search, device, FORWARD), mode=FORWARD)
+        yield _target("Geometry", chamfer, TWICE, _rivals(chamfer, device))
+
+
+def _convolution(device: torch.device, dtype: str, batch: int) -> Iterator[Target]:
+    """The compiled formula is no rival here: its 27 slots would take most of a run's time to compile."""
+    group = "Convolution"
+    for (points, width), mode in product(_STAGES, (FORWARD, STEP)):
+        case = Case("convolution", batch, points=points, width=width, dtype=dtype)
+        yield _target(group, case, TWICE, [EAGER], mode=mode)
+        case = case if dtype == FP32 else replace(case, dtype="float16")  # spconv has no bfloat16
+        if SPCONV in _rivals(case, device, mode):
+            yield _target(group, case, TWICE, [SPCONV], mode=mode)
+    large, small = (Trial(Case("convolution", 1, points=n, width=32, dtype=dtype)) for n in (1_000_000, 100_000))
+    yield Target(group, large, NEAR_LINEAR, (small,))
+    yield Target(group, large, LINEAR_MEMORY)
 
 
 def _networks(half: str) -> Iterator[Target]:
