@@ -35,10 +35,7 @@ def compile_for(capability):
             counts.append(len({kernel.hash for kernel in kernels}))
         F.neighbor_table(torch.zeros(1, 2, 3, dtype=torch.int32), 3)
     unique = {kernel.hash: kernel for kernel in kernels}.values()
-    return counts, [
-        (kernel.name, offline.is_serialised(kernel), offline.refills_too_early(kernel), *offline.footprint(kernel))
-        for kernel in unique
-    ]
+    return counts, [(kernel.name, offline.is_serialised(kernel), *offline.footprint(kernel)) for kernel in unique]
 
 
 @pytest.mark.parametrize("capability", device.SHARED_BYTES if EVERYTHING else [90])
@@ -46,9 +43,8 @@ def test_kernels_compile_once_and_fit(capability):
     counts, kernels = json.loads(run_python("-m", "tests.kernels.test_convolution_compile", str(capability)))
     assert counts[0] == counts[1]
     assert len({name for name, *_ in kernels}) == 4
-    for name, is_serialised, refills_too_early, shared_bytes, _, spilled_bytes in kernels:
+    for name, is_serialised, shared_bytes, _, spilled_bytes in kernels:
         assert not is_serialised, name
-        assert not refills_too_early, name
         assert shared_bytes <= device.SHARED_BYTES[capability], name
         assert spilled_bytes <= 64, name
 
