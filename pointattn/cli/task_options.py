@@ -5,7 +5,9 @@ from typing import Annotated
 
 import typer
 
-RunFolder = Annotated[Path, typer.Argument(help="The --out folder of pointattn train, or airborne for the shipped run.")]
+RunFolder = Annotated[
+    Path, typer.Argument(help="The --out folder of pointattn train, or airborne for the shipped run.")
+]
 Units = Annotated[
     str | None,
     typer.Option(help="metres, feet, centimetres, millimetres or degrees. Default: as the file's CRS says, or metres."),
