@@ -9,6 +9,8 @@ from typing import Any, NoReturn
 import typer
 from typer.core import TyperGroup
 
+from pointattn.output.messages import describe_error
+
 TRACEBACK_VARIABLE = "POINTATTN_TRACEBACK"
 INTERRUPTED_STATUS = 130
 
@@ -52,13 +54,7 @@ def _explain(error: Exception) -> str:
         # The train extra includes the data extra, so that one installation is enough.
         extra = "train" if _is_from_tasks(error) else extra
         return f"this needs {error.name}, which comes with the '{extra}' extra: pip install 'pointattn[{extra}]'"
-    if isinstance(error, OSError) and error.filename:
-        return f"{error.filename}: {error.strerror}"
-    if isinstance(error, MemoryError):
-        return f"out of memory. {error}"
-    if isinstance(error, ValueError | OSError | RuntimeError):
-        return str(error)
-    return f"{type(error).__name__}: {error} (set {TRACEBACK_VARIABLE}=1 for the traceback)"
+    return describe_error(error, f" (set {TRACEBACK_VARIABLE}=1 for the traceback)")
 
 
 def _is_from_tasks(error: Exception) -> bool:

@@ -17,3 +17,6 @@ Columns = Annotated[
 ]
 Passes = Annotated[int, typer.Option(help="How many differently cut blocks vote on each point.")]
 Device = Annotated[str, typer.Option(help="auto, cpu, cuda or cuda:N.")]
+Margin = Annotated[
+    float, typer.Option(help="How many metres of its neighbours each tile sees. 0 takes each on its own.")
+]

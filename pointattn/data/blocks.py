@@ -2,6 +2,7 @@
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,18 +13,33 @@ HEIGHT_RESOLUTION = 0.1
 STRAY_DISTANCE = 20.0
 
 
-def split_evenly(xy: Tensor, index: Tensor, factors: list[int]) -> Tensor:
+def split_evenly(xy: Tensor, index: Tensor, factors: list[int], *, in_order: bool = True) -> Tensor:
     """Cut the points `index` across their longer side into `factors[0]` equal parts, each of those again, and so on.
+
+    Args:
+        xy: (total, 2).
+        index: (points,) rows of `xy`.
+        factors: the number of parts that each round of cuts makes.
+        in_order: whether each part is sorted along its last cut. A CPU is several times faster without that.
 
     Returns:
         (parts, len(index) / parts): the index, regrouped.
     """
-    index = index[None]
+    index, x, y = index[None], xy[:, 0][index][None], xy[:, 1][index][None]
     for factor in factors:
-        x, y = xy[:, 0][index], xy[:, 1][index]
         along = torch.where(x.var(1, correction=0, keepdim=True) >= y.var(1, correction=0, keepdim=True), x, y)
-        index = index.gather(1, along.argsort(dim=1, stable=True)).view(len(index) * factor, -1)
+        if in_order or not along.is_cpu:
+            order = along.argsort(dim=1, stable=True)
+        else:
+            order = torch.from_numpy(_select_parts(along.numpy(), factor))
+        index, x, y = (values.gather(1, order).view(len(values) * factor, -1) for values in (index, x, y))
     return index
+
+
+def _select_parts(values: np.ndarray, parts: int) -> np.ndarray:
+    """An order for each row that brings its least values into the first of some equal parts, and so on."""
+    size = values.shape[1] // parts
+    return values.argpartition(size if parts == 2 else range(size, parts * size, size), axis=1)
 
 
 def partition(xy: Tensor, points: int, thinning: float, seed: int) -> Tensor:
@@ -48,7 +64,7 @@ def partition(xy: Tensor, points: int, thinning: float, seed: int) -> Tensor:
     # Spreads the repeated points over the scene.
     index = torch.arange(blocks * size, device=xy.device) * total // (blocks * size)
     shuffle = torch.randperm(layers * size, generator=generator).to(xy.device)
-    return split_evenly(xy.float(), index, factors)[:, shuffle].view(blocks, size)
+    return split_evenly(xy.float(), index, factors, in_order=False)[:, shuffle].view(blocks, size)
 
 
 def rotation(angle: float) -> Tensor:

@@ -13,6 +13,9 @@ from pointattn.data.classes import UNLABELLED
 
 MAX_POINTS = 500_000_000
 
+# Values to store beside the classes, (points,) float32 or int32, by name.
+Dimensions = Mapping[str, np.ndarray]
+
 # What other programs call each column, in lower case, without punctuation and without CloudCompare's "scalar_".
 SPELLINGS = {
     "x": ("x", "xm", "easting"),
@@ -83,23 +86,41 @@ class Cloud(ABC):
 
     def without(self, noise: np.ndarray) -> Points:
         """The points that have a position and are not among `noise`, (points,) bool."""
-        kept = np.isfinite(self.xyz).all(axis=1) & ~noise
+        kept = np.logical_and.reduce([~noise, *map(np.isfinite, self.xyz.T)])
         rows = slice(None) if kept.all() else kept  # a slice copies nothing
         fields = {name: values[rows] for name, values in self.fields.items()}
         return Points(self.path, self.xyz[rows], fields, self.metres_per_unit, self.geocentric, kept)
 
     def check_output(self, target: Path, largest_code: int) -> None:
         """Raise unless `write` can store such codes at `target` and keep everything else."""
-        if target.resolve().exists() and target.resolve().samefile(self.path):
+        if target.resolve().exists() and self.path.exists() and target.resolve().samefile(self.path):
             raise ValueError(f"{target} is the input, which is never overwritten: choose another output")
         if target.suffix.lower() not in self.suffixes:
             raise ValueError(f"the output keeps the input's format, so {target} must end in {', '.join(self.suffixes)}")
 
-    @abstractmethod
-    def write(self, target: Path, codes: np.ndarray) -> None:
-        """Write the file again with `codes`, (points,) integers, as its classification.
+    def check_dimensions(self, dimensions: Mapping[str, np.dtype], overwrite: bool) -> None:
+        """Raise unless `write` can store dimensions of these names and types. `overwrite` lets it replace some."""
+        for name, dtype in dimensions.items():
+            if (holds := self._can_hold(name, dtype)) is None:
+                continue
+            if not holds:
+                raise ValueError(f"{self.path} already has a dimension named {name}, which cannot hold {dtype} values")
+            if not overwrite:
+                raise ValueError(f"{self.path} already has a dimension named {name}: give --overwrite to replace it")
 
-        Where a code is UNLABELLED, the point keeps the class that it has, if the file has classes.
+    def _can_hold(self, name: str, dtype: np.dtype) -> bool | None:
+        """Whether the file's dimension of this name can take such values, or None if it has no such dimension."""
+        return None
+
+    @abstractmethod
+    def write(self, target: Path, codes: np.ndarray | None, dimensions: Dimensions | None = None) -> None:
+        """Write the file again with other classes.
+
+        Args:
+            target: the new file.
+            codes: (points,) integers, or None to leave the classes alone. Where a code is -1, the point keeps the
+                class that it has, if the file has classes.
+            dimensions: further values to store, (points,) float32 or int32, by name.
         """
 
 

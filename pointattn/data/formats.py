@@ -23,6 +23,7 @@ def read_cloud(path: PathLike, columns: Columns | None = None) -> Cloud:
     """Read a LAS, LAZ, COPC, PLY or column text file. A bad one raises a ValueError that names it and the cause.
 
     Args:
+        path: the file. Its suffix says which format it has.
         columns: the names of a text file's columns, such as "id,x,y,z,label". Other formats name their own.
     """
     path = Path(path)
@@ -35,10 +36,14 @@ def read_cloud(path: PathLike, columns: Columns | None = None) -> Cloud:
         if not size:
             raise ValueError("it is empty")
         if columns is not None and path.suffix.lower() in TextCloud.suffixes:
-            return TextCloud(path, columns.split(",") if isinstance(columns, str) else list(columns))
+            return TextCloud(path, column_names(columns))
         return READERS[path.suffix.lower()](path)
     except (ValueError, csv.Error) as error:
         raise ValueError(f"cannot read {path}: {error}") from error
+
+
+def column_names(columns: Columns) -> list[str]:
+    return columns.split(",") if isinstance(columns, str) else list(columns)
 
 
 def as_paths(paths: Paths) -> list[Path]:

@@ -1,14 +1,15 @@
 """LAS, LAZ and COPC files."""
 
 import struct
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 import lazrs
 import numpy as np
 
 from pointattn.data.classes import UNLABELLED
-from pointattn.data.cloud import SPELLINGS, Cloud
+from pointattn.data.cloud import SPELLINGS, Cloud, Dimensions
+from pointattn.data.las_extra import ExtraBytes
 from pointattn.data.las_file import LasFile
 from pointattn.data.las_units import read_units
 
@@ -17,9 +18,10 @@ class LasCloud(Cloud):
     suffixes = (".las", ".laz")
     noise_codes = (7, 18)
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, content: bytes | None = None) -> None:
+        """`content` stands in for the file's bytes, and `path` is then only a name."""
         try:
-            self._file = file = LasFile(path)
+            self._file = file = LasFile(path, path.read_bytes() if content is None else content)
         except struct.error as error:
             raise ValueError("it is cut short") from error
         except lazrs.LazrsError as error:
@@ -58,9 +60,18 @@ class LasCloud(Cloud):
             if (channel != channel[:1]).any() and self._points["wavepacket_index"].any():
                 raise ValueError(f"lazrs would corrupt the wave packets of {self.path}'s several channels: write .las")
 
-    def write(self, target: Path, codes: np.ndarray) -> None:
-        points = self._file.points.copy()
-        if len(points):
+    def check_dimensions(self, dimensions: Mapping[str, np.dtype], overwrite: bool) -> None:
+        super().check_dimensions(dimensions, overwrite)
+        if dimensions:
+            ExtraBytes(self._file).add(dimensions)
+
+    def _can_hold(self, name: str, dtype: np.dtype) -> bool | None:
+        return ExtraBytes(self._file).can_hold(name, dtype)
+
+    def write(self, target: Path, codes: np.ndarray | None, dimensions: Dimensions | None = None) -> None:
+        file = ExtraBytes(self._file).file_with(dimensions) if dimensions else self._file
+        points = file.points if dimensions else file.points.copy()
+        if len(points) and codes is not None:
             codes = np.where(codes == UNLABELLED, self.fields["classification"], codes)
-            self._file.view(points)["classification"] = codes
-        self._file.write(target, points)
+            file.view(points)["classification"] = codes
+        file.write(target, points)

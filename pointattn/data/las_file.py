@@ -54,8 +54,8 @@ class LasFile:
         points: (count, point size) uint8, decompressed.
     """
 
-    def __init__(self, path: Path) -> None:
-        content = path.read_bytes()
+    def __init__(self, path: Path, content: bytes) -> None:
+        self.path = path
         if not content.startswith(b"LASF"):
             raise ValueError('it is not a LAS file, which begins with "LASF"')
         (header_size,) = struct.unpack_from("<H", content, HEADER_FIELDS["header_size"][0])
@@ -67,6 +67,7 @@ class LasFile:
         self.point_format = self._read_point_format()
         self.records, end = _read_records(content, len(self._header), start, self._get("record_count"), RECORD_HEAD)
         self._before_points = content[end:start]
+        self._unread_records = self._get("record_count") - len(self.records)
 
         count, position = self._get("extended_count"), self._get("extended_start")
         self.extended_records, end = _read_records(content, position, len(content), count, EXTENDED_HEAD)
@@ -79,7 +80,7 @@ class LasFile:
 
     def view(self, points: np.ndarray) -> laspy.PackedPointRecord:
         """The standard fields of `points` by name. Setting one changes `points`, and extra bytes are passed over."""
-        rows = np.ndarray(len(points), self.point_format.dtype(), points, strides=(self._get("point_size"),))
+        rows = np.ndarray(len(points), self.point_format.dtype(), points, strides=(points.shape[1],))
         return laspy.PackedPointRecord(rows, self.point_format)
 
     def write(self, target: Path, points: np.ndarray) -> None:
@@ -96,17 +97,18 @@ class LasFile:
             buffer = io.BytesIO()
             buffer.seek(start)
             laz.compress(points, settings, buffer)
-            body = buffer.getbuffer()[start:]
+            body = memoryview(buffer.getvalue())[start:]
 
         changes = {
             "points_start": start,
-            "record_count": self._get("record_count") + len(records) - len(self.records),
+            "record_count": self._unread_records + len(records),
+            "point_size": points.shape[1],
             "point_format": self.point_format.id | COMPRESSED_BIT * compressed,
         }
         shift = start + len(body) - self._points_end
         if self._get("waveforms_start") >= self._points_end:
             changes["waveforms_start"] = self._get("waveforms_start") + shift
-        if self.extended_records:
+        if self._get("extended_count"):
             changes["extended_start"] = self._get("extended_start") + shift if extended else 0
             changes["extended_count"] = len(extended)
         header = bytearray(self._header)

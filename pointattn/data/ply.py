@@ -2,14 +2,14 @@
 
 import io
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
 from plyfile import PlyData, PlyElement, PlyListProperty, PlyParseError, PlyProperty
 
 from pointattn.data.classes import UNLABELLED
-from pointattn.data.cloud import Cloud, check_points_held, match_columns
+from pointattn.data.cloud import Cloud, Dimensions, check_points_held, match_columns
 from pointattn.data.ply_header import EXTRA_TYPES, Header
 from pointattn.data.text_layout import NOT_FINITE
 
@@ -46,39 +46,58 @@ class PlyCloud(Cloud):
         if stored is not None and stored.dtype.kind != "f" and largest_code > np.iinfo(stored.dtype).max:
             raise ValueError(f"class code {largest_code} does not fit {self.path}, whose classes are {stored.dtype}")
 
-    def write(self, target: Path, codes: np.ndarray) -> None:
-        header, properties = self._header.content, self._points.properties
-        column = self._columns.get("classification")
-        rows = np.arange(len(self)) if column is None else np.flatnonzero(codes != UNLABELLED)
-        if column is None:
-            header = self._header.with_property(self._header.elements[self._at], b"int classification")
-        offsets = self._widths(self._points, properties[:column])[rows]
-        edit = self._edit_text if self._ply.text else self._edit_binary
-        body = edit(rows, offsets, codes[rows], column is None)
-        with target.open("wb") as stream:
-            stream.writelines([header, body])
+    def _can_hold(self, name: str, dtype: np.dtype) -> bool | None:
+        element = self._header.elements[self._at]
+        if name not in element.names:
+            return None
+        return np.can_cast(dtype, stored := self._values(element.names.index(name)).dtype) and stored.kind != "O"
 
-    def _edit_text(self, rows: np.ndarray, offsets: np.ndarray, codes: np.ndarray, insert: bool) -> bytes:
-        lines = self._body().splitlines(keepends=True)
+    def write(self, target: Path, codes: np.ndarray | None, dimensions: Dimensions | None = None) -> None:
+        element, every_row = self._header.elements[self._at], np.arange(len(self))
+        edit = self._edit_text if self._ply.text else self._edit_binary
+        body, added = self._body(), {}
+        if codes is not None and (column := self._columns.get("classification")) is not None:
+            rows = np.flatnonzero(codes != UNLABELLED)
+            body = edit(body, rows, column, [codes[rows]])
+        elif codes is not None:
+            added["classification"] = codes.astype(np.int32)
+        for name, values in (dimensions or {}).items():
+            if name in element.names:
+                body = edit(body, every_row, element.names.index(name), [values])
+            else:
+                added[name] = values
+        if added:
+            body = edit(body, every_row, None, list(added.values()))
+        with target.open("wb") as stream:
+            stream.writelines([self._header.with_properties(element, _declarations(added)), body])
+
+    def _edit_text(self, body: bytes, rows: np.ndarray, column: int | None, values: list[np.ndarray]) -> bytes:
+        """Put values in place of a property's in some rows or, if `column` is None, behind the last property's."""
+        lines, insert = body.splitlines(keepends=True), column is None
         first = sum(element.count for element in self._ply.elements[: self._at])
-        for row, offset, code in zip((first + rows).tolist(), offsets.tolist(), codes.tolist(), strict=True):
+        offsets = self._widths(self._points, self._points.properties[:column])[rows]
+        texts = map(b" ".join, zip(*(each.astype("S16") for each in values), strict=True))
+        for row, offset, text in zip((first + rows).tolist(), offsets.tolist(), texts, strict=True):
             line = lines[row]
             start, end = list(re.finditer(rb"\S+", line))[offset - insert].span()
-            lines[row] = (line[:end] + b" " if insert else line[:start]) + b"%d" % code + line[end:]
+            lines[row] = (line[:end] + b" " if insert else line[:start]) + text + line[end:]
         return b"".join(lines)
 
-    def _edit_binary(self, rows: np.ndarray, offsets: np.ndarray, codes: np.ndarray, insert: bool) -> memoryview:
-        body = np.frombuffer(self._body(), np.uint8)
+    def _edit_binary(self, body: bytes, rows: np.ndarray, column: int | None, values: list[np.ndarray]) -> bytes:
+        """As `_edit_text`."""
         first = sum(self._widths(element, element.properties).sum() for element in self._ply.elements[: self._at])
         widths = self._widths(self._points, self._points.properties)
-        positions = first + (widths.cumsum() - widths)[rows] + offsets
-        dtype = np.dtype("i4") if insert else self.fields["classification"].dtype
-        values = codes.astype(dtype.newbyteorder(self._ply.byte_order)).view(np.uint8)
-        if insert:
-            return np.insert(body, positions.repeat(dtype.itemsize), values).data
-        body = body.copy()
-        body[(positions[:, None] + np.arange(dtype.itemsize)).ravel()] = values
-        return body.data
+        offsets = self._widths(self._points, self._points.properties[:column])
+        positions = first + (widths.cumsum() - widths + offsets)[rows]
+        if column is not None:
+            values = [values[0].astype(self._values(column).dtype)]
+        ordered = [each.astype(each.dtype.newbyteorder(self._ply.byte_order)) for each in values]
+        new = np.hstack([each[:, None].view(np.uint8) for each in ordered])
+        if column is None:
+            return np.insert(np.frombuffer(body, np.uint8), positions.repeat(new.shape[1]), new.ravel()).tobytes()
+        edited = np.frombuffer(body, np.uint8).copy()
+        edited[positions[:, None] + np.arange(new.shape[1])] = new
+        return edited.tobytes()
 
     def _open_plain(self) -> io.BufferedIOBase:
         """The file as plyfile can read it, which knows few of the ways to spell an unknown value."""
@@ -129,6 +148,10 @@ class PlyCloud(Cloud):
         element = self._header.elements[int(plain.name[1:]) - 1]
         message = str(error).replace(repr(plain.name), repr(element.name))
         return re.sub(r"'p(\d+)'", lambda match: repr(element.names[int(match[1])]), message)
+
+
+def _declarations(properties: Mapping[str, np.ndarray]) -> list[str]:
+    return [f"{'float' if values.dtype.kind == 'f' else 'int'} {name}" for name, values in properties.items()]
 
 
 class _WithPlainHeader(io.BufferedReader):

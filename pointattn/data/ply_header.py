@@ -52,8 +52,9 @@ class Header:
         self.plain = "\n".join([*lines, ""]).encode()
         self.is_text = any(line.startswith("format ascii") for line in lines)
 
-    def with_property(self, element: Element, declaration: bytes) -> bytes:
-        return self.content[: element.end] + b"property " + declaration + self.newline + self.content[element.end :]
+    def with_properties(self, element: Element, declarations: list[str]) -> bytes:
+        lines = b"".join(f"property {declaration}".encode() + self.newline for declaration in declarations)
+        return self.content[: element.end] + lines + self.content[element.end :]
 
     def _parse(self, words: list[str], end: int) -> list[str]:
         """Note an element or a property, and return the line's plain form."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -39,6 +40,20 @@ class Scene:
     density: float
 
 
+class Margin(NamedTuple):
+    """Points of other files around a tile.
+
+    Attributes:
+        xyz: (points, 3) float64, as stored.
+        fields: (points, channels) float16, from `encode_fields`. Each file's values are scaled on their own.
+        distance: (points,) in metres from the tile.
+    """
+
+    xyz: np.ndarray
+    fields: np.ndarray
+    distance: np.ndarray
+
+
 def fields_of(cloud: Points) -> list[str]:
     """The optional inputs that a cloud has. LAS files hold zeros where nothing was recorded."""
     return [
@@ -59,9 +74,19 @@ def feature_count(fields: Sequence[str]) -> int:
     return HEIGHTS + sum(FIELD_WIDTHS[field] for field in fields)
 
 
-def make_scene(cloud: Points, fields: Sequence[str], units: str | None = None, *, find_noise: bool = True) -> Scene:
-    """Describe at least one point. Fields that the cloud lacks, and values that are not finite, are left unknown."""
-    xyz = local_metres(cloud, units)
+def make_scene(
+    cloud: Points,
+    fields: Sequence[str],
+    units: str | None = None,
+    *,
+    find_noise: bool = True,
+    margin: Margin | None = None,
+) -> Scene:
+    """Describe at least one point, followed by the points of its `margin` if there is one."""
+    if margin is not None:
+        xyz = local_metres(replace(cloud, xyz=np.concatenate([cloud.xyz, margin.xyz])), units)
+    else:
+        xyz = local_metres(cloud, units)
     if (reach := max(xyz.max(), -xyz.min())) > MAX_EXTENT:
         raise ValueError(f"{cloud.path} has a point {reach:.3g} m from the others, and the limit is {MAX_EXTENT:.0e} m")
     bottoms, tops = surface_heights(xyz) if find_noise else (xyz[:, 2], xyz[:, 2])
@@ -76,14 +101,24 @@ def make_scene(cloud: Points, fields: Sequence[str], units: str | None = None, *
     np.maximum.at(top, cell_of_point, tops)
     features[:, HEIGHTS - 1] = np.clip(top[cell_of_point] - xyz[:, 2], 0, MAX_HEIGHT)
     del bottoms, tops
-    present = fields_of(cloud)
+    features[: len(cloud), HEIGHTS:] = encode_fields(cloud, fields)
+    if margin is not None:
+        features[len(cloud) :, HEIGHTS:] = margin.fields
+    return Scene(xyz, features, len(xyz) / len(cells))
+
+
+def encode_fields(cloud: Points, fields: Sequence[str]) -> np.ndarray:
+    """(points, channels) float16. Fields that the cloud lacks, and values that are not finite, are left at zero."""
+    encoded, present = np.zeros((len(cloud), feature_count(fields) - HEIGHTS), np.float16), fields_of(cloud)
     for field, channels in field_channels(fields).items():
         if field in present:
             columns = [cloud.fields[name] for name in FIELD_COLUMNS[field]]
             known = np.logical_and.reduce([np.isfinite(column) for column in columns])
             if known.any():
-                features[known, channels] = ENCODERS[field](*(column[known] for column in columns))
-    return Scene(xyz, features, len(xyz) / len(cells))
+                rows = slice(None) if known.all() else known  # a slice copies nothing
+                values = ENCODERS[field](*(column[rows] for column in columns))
+                encoded[rows, channels.start - HEIGHTS : channels.stop - HEIGHTS] = values
+    return encoded
 
 
 def select_fields(scene: Scene, fields: Sequence[str], kept: Sequence[str]) -> Scene:

@@ -5,22 +5,23 @@ labelled like any other, so mistaking a real point for noise costs little.
 """
 
 from collections.abc import Callable
+from itertools import product
 
 import numpy as np
-import pandas as pd
-from scipy.sparse import coo_array
+from scipy.sparse import csr_array
 from scipy.sparse.csgraph import connected_components
 from scipy.spatial import cKDTree
 
-from pointattn.data.terrain import occupied_cells
+from pointattn.data.terrain import distinct, occupied_cells
 
 # Columns are as wide as it takes to hold this many points, so that surfaces join up at any density and noise does not.
 POINTS_PER_COLUMN, MIN_COLUMN_METRES = 4, 0.3
 
-# All lengths below are in column widths. A body is a group of touching voxels that covers so many columns.
-SURFACE_VOXEL, SURFACE_COLUMNS = (1, 1, 0.25), 32
-FLOOR_VOXEL, FLOOR_COLUMNS = (6, 6, 1), 24
-CANOPY_VOXEL, CANOPY_COLUMNS = (2, 2, 2), 16
+# All lengths below are in column widths, and voxels are (width, height).
+# A body is a group of touching voxels that covers so many columns.
+SURFACE_VOXEL, SURFACE_COLUMNS = (1, 0.25), 32
+FLOOR_VOXEL, FLOOR_COLUMNS = (6, 1), 24
+CANOPY_VOXEL, CANOPY_COLUMNS = (2, 2), 16
 NEAR_COLUMNS = 16
 # A surface is ground if it holds the lowest point of a square of this side.
 GROUND_SIDE = 64
@@ -33,7 +34,7 @@ GAP, SLOPE, COVERED_SLOPE = 2, 0.15, 0.05
 CLOSED_RADIUS, CLOSED_RANGE, CLOSED_SHARE, CLOSED_SIDE = 3, 1.5, 0.12, 24
 # A floor is noise after all if more than this share of it lies under closed surfaces.
 MAX_HIDDEN_SHARE = 0.25
-SLAB_VOXELS, QUERY_POINTS = 2**19, 2**16
+QUERY_POINTS = 2**16
 
 
 def surface_heights(xyz: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -56,7 +57,7 @@ def surface_heights(xyz: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _column_width(xyz: np.ndarray) -> float:
     width = MIN_COLUMN_METRES
-    while (filled := len(xyz) / len(occupied_cells(xyz[:, :2] / width)[0])) < POINTS_PER_COLUMN:
+    while (filled := len(xyz) / len(occupied_cells(xyz, width)[0])) < POINTS_PER_COLUMN:
         width *= max(1.1, (POINTS_PER_COLUMN / filled) ** 0.5)
     return width
 
@@ -99,7 +100,7 @@ def _find_low_noise(xyz: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 def _under_closed_surface(xyz: np.ndarray, rows: np.ndarray, distances: np.ndarray, heights: np.ndarray) -> np.ndarray:
     """Which of `rows`, all the points that lie below a surface, have one above them that no pulse could pass."""
-    square = occupied_cells(xyz[:, :2] / CLOSED_SIDE)[1]
+    square = occupied_cells(xyz, CLOSED_SIDE)[1]
     share_below = np.bincount(square[rows])[square[rows]] / np.bincount(square)[square[rows]]
     height_range = np.ptp(np.quantile(heights, [0.2, 0.75], axis=1), axis=0)
     return (distances[:, -1] < CLOSED_RADIUS) & (height_range < CLOSED_RANGE) & (share_below < CLOSED_SHARE)
@@ -118,12 +119,16 @@ def _finder(bottoms: np.ndarray) -> Callable[[np.ndarray], tuple[np.ndarray, np.
 
 def _rise(xyz: np.ndarray, heights: np.ndarray) -> np.ndarray:
     """Each point's height above the lower quartile of its `heights`, the lowest of which may be noise."""
-    return xyz[:, 2] - np.quantile(heights, 0.25, axis=1)
+    # A row is so short that sorting it is several times faster than np.quantile.
+    ranked, (below, share) = np.sort(heights, axis=1), divmod((heights.shape[1] - 1) / 4, 1)
+    low, high = ranked[:, int(below)], ranked[:, int(below) + (share > 0)]
+    return xyz[:, 2] - (low + share * (high - low))
 
 
 def _lowest_of_columns(xyz: np.ndarray, rows: np.ndarray, width: float) -> np.ndarray:
     """Of `rows`, the lowest in each column."""
-    column, z = occupied_cells(xyz[rows, :2] / width)[1], xyz[rows, 2]
+    points = xyz.take(rows, axis=0)
+    column, z = occupied_cells(points, width)[1], points[:, 2]
     lowest = np.full(column.max() + 1, np.inf)
     np.minimum.at(lowest, column, z)
     is_lowest = z == lowest[column]
@@ -132,25 +137,49 @@ def _lowest_of_columns(xyz: np.ndarray, rows: np.ndarray, width: float) -> np.nd
     return chosen
 
 
-def _join(xyz: np.ndarray, voxel: tuple[float, float, float]) -> tuple[np.ndarray, np.ndarray]:
+def _join(xyz: np.ndarray, voxel: tuple[float, float]) -> tuple[np.ndarray, np.ndarray]:
     """Join the voxels that hold points and touch. For each point, its body and how many columns that covers."""
-    columns, keys = occupied_cells(xyz[:, :2] / voxel[:2])
-    keys += (np.floor(xyz[:, 2] / voxel[2]) - np.floor(xyz[:, 2].min() / voxel[2])).astype(np.int64) * len(columns)
-    voxel_of_point, keys = pd.factorize(keys)
-    level, column = np.divmod(keys, len(columns))
-    body = _connect(columns, column, level)
-    footprint = np.bincount(pd.unique(body.astype(np.int64) * len(columns) + column) // len(columns))
-    return body[voxel_of_point], footprint[body].astype(np.int32)[voxel_of_point]
+    columns, keys = occupied_cells(xyz, voxel[0])
+    level = np.floor(xyz[:, 2] / voxel[1]).astype(np.int64)
+    level -= level.min()
+    levels = level.max() + 2  # the empty level on top keeps one column's voxels from touching the next column's
+    keys *= levels
+    keys += level
+    del level
+    # A stack is a run of voxels on top of each other. Its ends are keys, which sort by column and then by level.
+    voxels = np.sort(keys)
+    gaps = np.flatnonzero(np.diff(voxels) > 1)
+    bottoms, tops = voxels[np.r_[0, gaps + 1]], voxels[np.r_[gaps, -1]]
+    del voxels
+    body = _connect(columns, bottoms, tops, levels)
+    covered = distinct(body.astype(np.int64) * len(columns) + bottoms // levels)[0]
+    body = body[_find_stacks(keys, tops, levels)]
+    return body, np.bincount(covered // len(columns)).astype(np.int32)[body]
 
 
-def _connect(columns: np.ndarray, column: np.ndarray, level: np.ndarray) -> np.ndarray:
-    """Each voxel's body. The touching pairs take much memory, so they are found for one slab of voxels at a time."""
-    body, x = np.arange(len(column), dtype=np.int32), columns[column, 0]
-    edges = np.unique(np.quantile(x, np.linspace(0, 1, 2 + len(x) // SLAB_VOXELS), method="lower"))
-    for low, high in zip(edges, edges[1:] if len(edges) > 1 else edges, strict=False):
-        rows = np.flatnonzero((low <= x) & (x <= high))  # slabs share their edges, which joins bodies across them
-        tree = cKDTree(np.column_stack([columns[column[rows]], level[rows]]), balanced_tree=False, compact_nodes=False)
-        pairs = body[rows][tree.query_pairs(1, p=np.inf, output_type="ndarray")]
-        links = coo_array((np.ones(len(pairs), bool), tuple(pairs.T)), shape=(len(body), len(body)))
-        body = connected_components(links, directed=False)[1][body]
-    return body
+def _find_stacks(keys: np.ndarray, tops: np.ndarray, levels: int) -> np.ndarray:
+    """The stack that holds each voxel. Most are their column's lowest, and need no search."""
+    stack = np.flatnonzero(np.diff(tops // levels, prepend=-1))[keys // levels]
+    higher = np.flatnonzero(keys > tops[stack])
+    stack[higher] = tops.searchsorted(keys[higher])
+    return stack
+
+
+def _connect(columns: np.ndarray, bottoms: np.ndarray, tops: np.ndarray, levels: int) -> np.ndarray:
+    """Each stack's body.
+
+    A stack is linked only to the lowest that it touches in each of the eight columns around it. That finds every
+    contact, because of two stacks that touch, at least one is the lowest that the other touches.
+    """
+    stride, column = columns[:, 1].max() + 2, bottoms // levels
+    places, own = columns @ (stride, 1), np.arange(len(column), dtype=np.int32)
+    links = np.empty((len(column), 8), np.int32)
+    for side, step in enumerate(x * stride + y for x, y in product((-1, 0, 1), repeat=2) if x or y):
+        beside = places.searchsorted(places + step).clip(max=len(places) - 1)
+        is_occupied = places[beside] == places + step
+        shift = (beside[column] - column) * levels
+        other = tops.searchsorted(bottoms + shift - 1).clip(max=len(tops) - 1)
+        touches = is_occupied[column] & (bottoms[other] <= tops + shift + 1) & (tops[other] >= bottoms + shift - 1)
+        links[:, side] = np.where(touches, other, own)
+    graph = csr_array((np.ones(links.size), links.ravel(), 8 * np.arange(len(links) + 1)), shape=(len(links),) * 2)
+    return connected_components(graph, directed=False)[1]

@@ -19,13 +19,29 @@ HALO = max(WINDOWS) + PIT_WINDOW
 WindowMinimum = Callable[[np.ndarray, int, bool], np.ndarray]
 
 
-def occupied_cells(xyz: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The square metres that hold a point, (cells, 2), and each point's among them, (points,)."""
-    grid = np.floor(xyz[:, :2]).astype(np.int64)
-    grid -= grid.min(axis=0)
-    stride = grid[:, 1].max() + 1
-    cell_of_point, keys = pd.factorize(grid[:, 0] * stride + grid[:, 1])
+def occupied_cells(xyz: np.ndarray, width: float = 1) -> tuple[np.ndarray, np.ndarray]:
+    """The map's squares that hold a point, (cells, 2), sorted by x and then y, and each point's square, (points,)."""
+    # NumPy is several times faster on one long column than on many short rows.
+    x, y = (np.floor(xyz[:, axis] / width).astype(np.int64) for axis in (0, 1))
+    x -= x.min()
+    y -= y.min()
+    stride = y.max() + 1
+    x *= stride
+    x += y
+    keys, cell_of_point = distinct(x)
     return np.stack(np.divmod(keys, stride), axis=1), cell_of_point
+
+
+def distinct(keys: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """`np.unique(keys, return_inverse=True)` for integers from 0, without sorting them all."""
+    span = int(keys.max()) + 1
+    if span > 4 * len(keys):
+        return pd.factorize(keys, sort=True)[::-1]
+    is_used, position = np.zeros(span, bool), np.empty(span, np.int32)
+    is_used[keys] = True
+    used = np.flatnonzero(is_used)
+    position[used] = np.arange(len(used))
+    return used, position[keys].astype(np.int64)
 
 
 def terrain_levels(z: np.ndarray, cells: np.ndarray, cell_of_point: np.ndarray) -> np.ndarray:
@@ -35,7 +51,7 @@ def terrain_levels(z: np.ndarray, cells: np.ndarray, cell_of_point: np.ndarray) 
     levels = np.empty((len(cells), len(WINDOWS)))
     # Patch by patch, so that a corridor or a stray point does not need a raster of its whole bounding box.
     tree = cKDTree(cells, balanced_tree=False)
-    patches, patch_of_cell = occupied_cells(cells / PATCH)
+    patches, patch_of_cell = occupied_cells(cells, PATCH)
     is_sparse = np.bincount(patch_of_cell) <= SPARSE_PATCH_CELLS
     for patch in np.flatnonzero(~is_sparse):
         near = np.array(tree.query_ball_point((patches[patch] + 0.5) * PATCH, PATCH / 2 + HALO, p=np.inf))

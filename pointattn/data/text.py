@@ -9,12 +9,13 @@ import numpy as np
 import pandas as pd
 
 from pointattn.data.classes import UNLABELLED
-from pointattn.data.cloud import SPELLINGS, Cloud, check_points_held, match_columns
+from pointattn.data.cloud import SPELLINGS, Cloud, Dimensions, check_points_held, match_columns
 from pointattn.data.text_layout import (
     LINES_SEARCHED,
     NAME_THE_COLUMNS,
     NOT_FINITE,
     NUMBER,
+    PTS_FULL_PADDING,
     PTS_PADDING,
     find_layout,
     find_quoting,
@@ -50,23 +51,32 @@ class TextCloud(Cloud):
         if self._unnamed and table.notna().any().sum() > 3 and _begins_with_point_numbers(self.xyz):
             raise ValueError(f"its first column looks like point numbers, and not like x: {NAME_THE_COLUMNS}")
 
-    def write(self, target: Path, codes: np.ndarray) -> None:
+    def _can_hold(self, name: str, dtype: np.dtype) -> bool | None:
+        return True if name in map(str.strip, self._layout.names) else None
+
+    def write(self, target: Path, codes: np.ndarray | None, dimensions: Dimensions | None = None) -> None:
         layout = self._layout
         whole = self._read_table(dtype=str)  # as text, so that every digit stays
         table = whole.loc[self._rows]
-        above = list(layout.above)
-        position = table.shape[1]
-        if self._class_column is not None:
-            position = self._class_column
-            codes = np.where(codes == UNLABELLED, table[position], codes)
-        elif layout.names:
-            position = len(layout.names)
-            taken = [name.strip().lower() for name in layout.names]
-            name = min(SPELLINGS["classification"], key=taken.count)
-            above[layout.header] = f"{above[layout.header].rstrip(' ')}{layout.separator}{name}"
-        table[position] = codes
-        if self._unnamed and target.suffix.lower() == ".pts" and position in PTS_PADDING:
-            at, zeros = PTS_PADDING[position]
+        above, names, added = list(layout.above), [name.strip() for name in layout.names], {}
+        if codes is not None and self._class_column is not None:
+            table[self._class_column] = np.where(codes == UNLABELLED, table[self._class_column], codes)
+        elif codes is not None:
+            added[min(SPELLINGS["classification"], key=[name.lower() for name in names].count)] = codes
+        for name, values in (dimensions or {}).items():
+            # pandas would leave a NaN's cell empty, and spaces cannot separate empty cells.
+            text = np.char.replace(values.astype("U16"), ".", layout.decimal) if len(values) else values
+            if name in names:
+                table[names.index(name)] = text
+            else:
+                added[name] = text
+        width = len(names) or table.shape[1]
+        for position, values in enumerate(added.values(), width):
+            table[position] = values
+        if names and added:
+            above[layout.header] = layout.separator.join([above[layout.header].rstrip(" "), *added])
+        if self._unnamed and target.suffix.lower() == ".pts" and added:
+            at, zeros = (PTS_PADDING if len(added) == 1 else PTS_FULL_PADDING).get(width, (0, 0))
             for zero in range(zeros):
                 table.insert(at, f"zero {zero}", 0)
         counts = [[f"{count}\n"] for count in whole.loc[self._scan_counts, 0]]

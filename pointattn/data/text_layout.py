@@ -18,6 +18,8 @@ NOT_FINITE = r"(?i:[-+]?(nan(\(\w*\))?|inf(inity)?|1\.#(qnan|snan|ind|inf)\d*)|n
 PTS_COLUMNS = {3: "x y z", 4: "x y z intensity", 6: "x y z red green blue", 7: "x y z intensity red green blue"}
 # With a class appended, rows of these widths would pass for others. So zeros go in: where, and how many.
 PTS_PADDING = {3: (3, 1), 5: (4, 3), 6: (3, 1)}
+# Several appended columns must all lie behind the place of the colours.
+PTS_FULL_PADDING = PTS_PADDING | {3: (3, 4), 4: (4, 3)}
 NAME_THE_COLUMNS = "name the columns with --columns, such as --columns id,x,y,z,label"
 
 

@@ -29,20 +29,31 @@ def within_degrees(xyz: np.ndarray) -> bool:
     return bool((np.abs(xyz[:, :2]) <= (360, 90)).all())
 
 
-def local_metres(cloud: Cloud | Points, units: str | None = None) -> np.ndarray:
-    """(points, 3) float64: metres from the cloud's median. `units` overrides what the file says."""
+def check_units(units: str | None) -> str | None:
+    """The name of a unit as `UNITS` spells it."""
     units = units and units.replace("meters", "metres")
-    if cloud.geocentric:
-        raise ValueError(f"{cloud.path} has geocentric coordinates, in which z does not point up: project it first")
     if units is not None and units not in UNITS:
         raise ValueError(f"units must be one of {', '.join(UNITS)}; got {units!r}")
+    return units
+
+
+def unit_lengths(xyz: np.ndarray, metres_per_unit: np.ndarray | None, units: str | None) -> np.ndarray:
+    """(3,): the metres in a unit of each axis, from the user's `units`, or else from the file's, or else 1."""
+    if (units := check_units(units)) is not None:
+        return degree_lengths(xyz) if units == "degrees" else np.full(3, LENGTHS[units])
+    return np.ones(3) if metres_per_unit is None else metres_per_unit
+
+
+def local_metres(cloud: Cloud | Points, units: str | None = None) -> np.ndarray:
+    """(points, 3) float64: metres from the cloud's median. `units` overrides what the file says."""
+    units = check_units(units)
+    if cloud.geocentric:
+        raise ValueError(f"{cloud.path} has geocentric coordinates, in which z does not point up: project it first")
     if units == "degrees" and not within_degrees(cloud.xyz):
         raise ValueError(f"{cloud.path}: its x and y are too large to be longitude and latitude")
-    local = cloud.xyz - np.median(cloud.xyz, axis=0)
-    if units is not None:
-        local *= degree_lengths(cloud.xyz) if units == "degrees" else LENGTHS[units]
-    elif cloud.metres_per_unit is not None:
-        local *= cloud.metres_per_unit
+    local = cloud.xyz - [np.median(column) for column in cloud.xyz.T]
+    if units is not None or cloud.metres_per_unit is not None:
+        local *= unit_lengths(cloud.xyz, cloud.metres_per_unit, units)
     elif within_degrees(cloud.xyz) and 0 < 20 * np.ptp(local[:, :2]) < min(np.ptp(local[:, 2]), 20):
         raise ValueError(
             f"{cloud.path} names no coordinate system, and is so much taller than wide that x and y look like "
@@ -70,8 +81,13 @@ def check_metres(path: Path, xyz: np.ndarray, run_density: float, block_points: 
 
 def report_assumed_metres(paths: Sequence[Path]) -> None:
     if paths:
-        subject = f"{paths[0]} names" if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1:,} more name"
+        subject = name_files(paths, "names", "name")
         log.warning("%s no unit, so metres are assumed. If that is wrong, give another, such as --units feet.", subject)
+
+
+def name_files(paths: Sequence[Path], singular: str, plural: str) -> str:
+    """The start of a sentence about one or more files, up to its verb."""
+    return f"{paths[0]} {singular}" if len(paths) == 1 else f"{paths[0]} and {len(paths) - 1:,} more {plural}"
 
 
 def _density(xyz: np.ndarray) -> float:

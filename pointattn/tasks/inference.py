@@ -2,28 +2,30 @@
 
 import logging
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from pathlib import Path
 
 import numpy as np
 import torch
-from rich.console import Console
-from rich.progress import track
 from torch import Tensor
 from torch.utils.data import default_collate
 
 from pointattn.data.blocks import blend_weights, block_inputs, partition, rotation
 from pointattn.data.classes import all_codes
 from pointattn.data.cloud import Cloud, Points
-from pointattn.data.scene import fields_of, make_scene
+from pointattn.data.scene import Margin, Scene, fields_of, make_scene
 from pointattn.data.scene_samples import Sample
 from pointattn.data.shape_samples import cover, shape_sample
 from pointattn.data.shapes import Shape
-from pointattn.data.units import check_metres, report_assumed_metres
+from pointattn.data.units import check_metres, name_files
 from pointattn.tasks.run import Run, RunConfig, uses_bfloat16
+from pointattn.tasks.workers import batch_workers
 
 DEFAULT_PASSES, MAX_PASSES = 3, 32
 # A CPU is fastest while a batch fits its cache.
-BATCH_POINTS = {"cpu": 2**13, "cuda": 2**18}
+BATCH_POINTS = {"cpu": 2**14, "cuda": 2**18}
+BLOCK_SHARE_OF_MARGIN = 0.25
 
 log = logging.getLogger(__name__)
 
@@ -43,31 +45,61 @@ def points_to_label(run: Run, cloud: Cloud) -> Points:
     return cloud.without(cloud.marked_noise(all_codes(run.config.classes)))
 
 
+def prepare_scene(config: RunConfig, points: Points, units: str | None, margin: Margin | None = None) -> Scene | None:
+    """What the network sees of some points, followed by the nearest part of their margin. None if there are none."""
+    if not len(points):
+        return None
+    scene = make_scene(points, config.fields, units, margin=margin)
+    if units is None and points.metres_per_unit is None:
+        check_metres(points.path, scene.xyz[: len(points)], config.density, config.points)
+    if margin is None:
+        return scene
+    # The terrain needs a wide margin, but the network, which costs far more, only sees a block's worth at a time.
+    reach = BLOCK_SHARE_OF_MARGIN * math.sqrt(config.points / min(scene.density, config.density))
+    rows = np.concatenate([np.ones(len(points), bool), margin.distance < reach])
+    return Scene(scene.xyz[rows], scene.features[rows], scene.density)
+
+
+def missing_fields(config: RunConfig, points: Points) -> list[str]:
+    present = fields_of(points)
+    return [field for field in config.fields if field not in present]
+
+
+def report_missing_fields(paths: Sequence[Path], fields: Sequence[str]) -> None:
+    if paths and fields:
+        subject = name_files(paths, "has", "have")
+        log.warning("%s no %s, which the network can use: labelling without.", subject, " or ".join(fields))
+
+
 @torch.inference_mode()
-def label_scene(run: Run, cloud: Points, units: str | None, passes: int) -> np.ndarray:
-    """(points,) classes, counted from 0. Each pass turns the scene and cuts it into other blocks."""
+def classify_scene(
+    run: Run, scene: Scene | None, count: int, passes: int, advance: Callable[[float], None]
+) -> np.ndarray:
+    """The probabilities of the classes, (count, classes) float32, for a scene's first `count` points.
+
+    Each pass turns the scene and cuts it into other blocks. `advance` is told each share of the work that is done.
+    """
     config = run.config
-    if not len(cloud):
-        return np.zeros(0, np.int64)
-    scene = make_scene(cloud, config.fields, units)
-    if units is None and cloud.metres_per_unit is None:
-        check_metres(cloud.path, scene.xyz, config.density, config.points)
-        report_assumed_metres([cloud.path])
-    if missing := [field for field in config.fields if field not in fields_of(cloud)]:
-        log.warning("%s has no %s, which the network can use: labelling without.", cloud.path, " or ".join(missing))
+    if scene is None:
+        return np.zeros((0, len(config.classes)), np.float32)
     xyz, features = (torch.from_numpy(array).to(run.device) for array in (scene.xyz, scene.features))
-    votes = torch.zeros(len(cloud), len(config.classes), device=run.device)
-    console = Console(stderr=True)
-    for number in range(passes):
-        turn = rotation(number * math.pi * (0.5 + 0.5 / passes)).to(run.device)
-        blocks = partition(xyz @ turn[:, :2], config.points, scene.density / config.density, seed=number)
-        batches = blocks.split(_batch_size(run))
-        title = f"{number + 1} of {passes} passes"
-        for index in track(batches, title, console=console, transient=True, disable=not console.is_terminal):
-            block_xyz, block_features = block_inputs(xyz[index] @ turn, features[index])
-            shares = _probabilities(run, {"xyz": block_xyz, "features": block_features})
-            votes.index_add_(0, index.flatten(), (shares * blend_weights(block_xyz)[..., None]).flatten(0, 1))
-    return _decide(votes)
+    votes = torch.zeros(len(xyz), len(config.classes), device=run.device)
+
+    def vote(turn: Tensor, index: Tensor) -> Tensor:
+        block_xyz, block_features = block_inputs(xyz[index] @ turn, features[index])
+        shares = _probabilities(run, {"xyz": block_xyz, "features": block_features})
+        return shares * blend_weights(block_xyz)[..., None]
+
+    with batch_workers(run.device) as map_batches:
+        for number in range(passes):
+            turn = rotation(number * math.pi * (0.5 + 0.5 / passes)).to(run.device)
+            blocks = partition(xyz @ turn[:, :2], config.points, scene.density / config.density, seed=number)
+            batches = blocks.split(_batch_size(run))
+            for index, shares in zip(batches, map_batches(partial(vote, turn), batches), strict=True):
+                votes.index_add_(0, index.flatten(), shares.flatten(0, 1))
+                advance(1 / (passes * len(batches)))
+        votes = votes[:count]
+        return _finite(votes.div_(votes.sum(dim=1, keepdim=True)))
 
 
 @torch.inference_mode()
@@ -85,7 +117,7 @@ def label_shapes(run: Run, shapes: Sequence[Shape]) -> Iterator[np.ndarray]:
                 votes.index_add_(0, index.flatten(), shares.flatten(0, 1))
             else:
                 votes += shares.sum(dim=0)
-        yield _decide(votes)
+        yield _finite(votes).argmax(axis=1)
 
 
 def _batch_size(run: Run) -> int:
@@ -97,8 +129,7 @@ def _probabilities(run: Run, batch: Sample) -> Tensor:
         return classify(run.network, run.config, batch).softmax(dim=-1)
 
 
-def _decide(votes: Tensor) -> np.ndarray:
-    best, labels = votes.max(dim=1)
-    if not best.isfinite().all():
+def _finite(votes: Tensor) -> np.ndarray:
+    if not votes.isfinite().all():
         raise RuntimeError("the network's output is not finite: its weights are damaged, or the units are wrong")
-    return labels.cpu().numpy()
+    return votes.cpu().numpy()

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy import ndimage
 
-from pointattn.data.strays import surface_heights
+from pointattn.data.strays import _join, surface_heights
 from pointattn.data.terrain import occupied_cells, terrain_levels
 from tests.surveys import ORIGIN, village, with_noise
 
@@ -73,9 +74,19 @@ def test_an_alley_between_roofs_stays_terrain():
     assert (surface_heights(xyz)[0] == xyz[:, 2])[alley].all()
 
 
+@given(st.integers(1, 400), st.sampled_from([1, 3, 9, 40]), st.integers(0, 99))
+def test_bodies_are_the_groups_of_touching_voxels(count, side, seed):
+    voxels = np.random.default_rng(seed).integers(0, (side, side, 14), (count, 3))
+    filled = np.zeros((side, side, 14), bool)
+    filled[*voxels.T] = True
+    expected = ndimage.label(filled, np.ones((3, 3, 3)))[0][*voxels.T]
+    body, footprint = _join(voxels - 7.5, (1, 1))
+    assert ((body[:, None] == body) == (expected[:, None] == expected)).all()
+    assert footprint.tolist() == [len(set(map(tuple, voxels[expected == own, :2]))) for own in expected]
+
+
 def test_working_in_parts_changes_nothing(monkeypatch):
     xyz = with_noise(*village(count=13_500), (-20, 20))[0] - ORIGIN
     whole = surface_heights(xyz)
-    monkeypatch.setattr("pointattn.data.strays.SLAB_VOXELS", 200)
     monkeypatch.setattr("pointattn.data.strays.QUERY_POINTS", 200)
     np.testing.assert_array_equal(surface_heights(xyz), whole)

@@ -109,7 +109,7 @@ def test_every_command_takes_the_names_of_columns(desk):
     [
         ("predict trained tile.laz --out out/b.laz", "b.laz"),
         ("predict trained tile.laz --out out/b.las", "b.las"),
-        ("evaluate trained tile.laz --out out", "confusion.png"),
+        ("evaluate trained tile.laz --out out", "errors.png"),
         ("train tile.laz --out out --steps 1 --points 128 --option width=8", "checkpoint.pt"),
     ],
 )

@@ -84,7 +84,7 @@ def test_a_code_too_large_for_the_format_is_refused_before_any_work(tmp_path, ru
     config["classes"]["building"] = [64]
     (changed / "config.json").write_text(json.dumps(config))
     assert 64 in tasks.predict(changed, write_las(tmp_path / "6.las", XYZ, point_format=6), tmp_path / "fits.las")
-    monkeypatch.setattr("pointattn.tasks.prediction.label_scene", None)
+    monkeypatch.setattr("pointattn.tasks.labeller.classify_scene", None)
     with pytest.raises(ValueError, match=r"64 does not fit .* format 3"):
         tasks.predict(changed, write_las(tmp_path / "3.las", XYZ, point_format=3), tmp_path / "b.las")
     assert not (tmp_path / "b.las").exists()
@@ -105,14 +105,14 @@ def test_the_input_is_not_overwritten_through_a_folder_yet_to_be_made(tmp_path, 
 
 
 def test_an_interrupted_write_leaves_the_earlier_output(tmp_path, run, monkeypatch):
-    def write_half(self, target, codes):
+    def write_half(self, target, *_):
         target.write_bytes(b"half")
         raise KeyboardInterrupt
 
     monkeypatch.setattr(LasCloud, "write", write_half)
     (tmp_path / "b.las").write_bytes(b"earlier")
     with pytest.raises(KeyboardInterrupt):
-        tasks.predict(run, write_las(tmp_path / "a.las", XYZ), tmp_path / "b.las")
+        tasks.predict(run, write_las(tmp_path / "a.las", XYZ), tmp_path / "b.las", overwrite=True)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["a.las", "b.las"]
     assert (tmp_path / "b.las").read_bytes() == b"earlier"
 
