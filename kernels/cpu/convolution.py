@@ -16,16 +16,15 @@ from pointattn.kernels.cpu.features import adjacent, prefetch_channels, read_cha
 from pointattn.kernels.cpu.launch import Kernel, await_turn, join, pass_turn, take, take_turns, tasks
 from pointattn.kernels.cpu.neighbor_table import find_neighbors, sort_keys
 from pointattn.kernels.cpu.pointers import Pointer
-from pointattn.kernels.cpu.product import SUM_RUN, product
+from pointattn.kernels.cpu.product import SUM_RUN, add_product_at, product
 from pointattn.kernels.cpu.records import FLOAT32, dtype_of, elements, is_given, size, stride
 from pointattn.kernels.cpu.tiles import fill, floats, partial_sums, transpose
 from pointattn.kernels.cpu.vectors import (
     LANES,
-    compress,
-    count_bits,
     lane_numbers,
     load,
     load_first,
+    lowest_bit,
     mask_bits,
     padded,
     store,
@@ -42,6 +41,7 @@ _PAIRS = 48  # in one product: a whole number of its blocks of 6 or 8 rows
 _SUMMED_ROWS = 4096
 _SUMMED_CHANNELS = 128
 _AHEAD = 16  # rows
+_WORD = 64  # columns whose occupied slots are the bits of one integer
 
 
 class Convolve(NamedTuple):
@@ -126,16 +126,16 @@ def _list_pairs(
     A number that is not one of the `count` rows is taken for an empty voxel, so a damaged table leads nowhere.
     """
     pairs = 0
-    for at in range(0, columns, LANES):
-        source, row, column = (
-            load_first(table, at, columns - at),
-            load_first(rows, at, columns - at),
-            lane_numbers() + at,
-        )
-        is_pair = (source >= 0) & (source < count) & (row >= 0) & (row < count) & (column < columns)
-        store(sources, pairs, compress(is_pair, source))
-        store(targets, pairs, compress(is_pair, column if is_local else row))
-        pairs += count_bits(mask_bits(is_pair))
+    for first in range(0, columns, _WORD):
+        word = 0
+        for at in range(first, min(first + _WORD, columns), LANES):
+            source, row = load_first(table, at, columns - at), load_first(rows, at, columns - at)
+            is_pair = (source >= 0) & (source < count) & (row >= 0) & (row < count) & (lane_numbers() < columns - at)
+            word |= mask_bits(is_pair) << (at - first)
+        while word:
+            column = first + lowest_bit(word)
+            sources[pairs], targets[pairs] = table[column], column if is_local else rows[column]
+            pairs, word = pairs + 1, word & (word - 1)
     for at in range(pairs, pairs + _AHEAD, LANES):  # `_gather` looks this far ahead
         store(sources, at, 0)
         store(targets, at, 0)
@@ -208,7 +208,7 @@ def _convolve(call: Convolve) -> None:
         take(worker, listed, np.int32),
     )
     sums, weight = floats(worker, call.task_rows * widest), floats(worker, padded(inputs.count) * widest)
-    gathered, terms = floats(worker, _PAIRS * pitch), floats(worker, _PAIRS * widest)
+    gathered = floats(worker, _PAIRS * pitch)
     parts = _count_parts(size(out, 1), _TASK_CHANNELS)
     for task in tasks(worker, _count_parts(count, call.task_rows) * parts):
         begin, outputs = task // parts * call.task_rows, _channels(task % parts, _TASK_CHANNELS, size(out, 1))
@@ -236,17 +236,8 @@ def _convolve(call: Convolve) -> None:
                 _gather(gathered, x, sources + first, some, inputs)
                 if is_merged:
                     _add_duplicates(gathered, x, sources + first, some, elements(call.next_duplicate, np.int32))
-                product(terms, width, gathered, pitch, 1, weight, width, some, width, inputs.count, False)
-                _scatter(sums, targets + first, terms, some, width)
+                add_product_at(sums, width, targets + first, gathered, pitch, weight, width, some, width, inputs.count)
         _store_sums(out, rows, columns, outputs, sums, call.bias)
-
-
-@jit
-def _scatter(sums: Pointer, targets: Pointer, terms: Pointer, count: int, width: int) -> None:
-    for number in range(count):
-        total, term = sums + targets[number] * width, terms + number * width
-        for channel in range(0, width, LANES):
-            store(total, channel, load(total, channel) + load(term, channel))
 
 
 @jit

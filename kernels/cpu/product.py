@@ -1,6 +1,7 @@
 """The one matrix product of the CPU kernels. It keeps a block of the result in registers while it sums."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from numba import types
@@ -28,11 +29,19 @@ def product(
     to whole vectors. Each sum runs in the order of k, in runs of SUM_RUN terms that are then added up, whatever the
     shape of the block that holds it.
     """
-
-    def term(x: Any, y: Any, total: Any) -> Any:
-        return call_lanewise(emit, "fma", x, y, total)
-
+    term = partial(call_lanewise, emit, "fma")
     _emit_sums(emit, term, c, c_stride, a, a_stride, a_step.value, b, b_stride, rows, columns, depth, adds.value)
+
+
+@primitive(types.void)
+@outlined
+def add_product_at(
+    emit: Emitter, c: Operand, c_stride: Operand, c_rows: Operand, a: Operand, a_stride: Operand,
+    b: Operand, b_stride: Operand, rows: Operand, columns: Operand, depth: Operand,
+) -> None:  # fmt: skip
+    """Like `product`, but `c[c_rows] += a @ b`, for int32 row numbers."""
+    term, always = partial(call_lanewise, emit, "fma"), emit.context.get_constant(types.boolean, True)
+    _emit_sums(emit, term, c, c_stride, a, a_stride, I64(1), b, b_stride, rows, columns, depth, always, c_rows)
 
 
 @primitive(types.void)
@@ -54,7 +63,7 @@ def squared_distances(
 def _emit_sums(
     emit: Emitter, add_term: Callable[[Any, Any, Any], Any], c: Operand, c_stride: Operand, a: Operand,
     a_stride: Operand, a_step: Any, b: Operand, b_stride: Operand, rows: Operand, columns: Operand, depth: Operand,
-    adds: Any,
+    adds: Any, c_rows: Operand | None = None,
 ) -> None:  # fmt: skip
     code, widest = emit.builder, max(_BLOCKS)
     vectors = code.udiv(code.add(columns.value, I64(LANES - 1)), I64(LANES))
@@ -66,14 +75,13 @@ def _emit_sums(
         tall, short = _BLOCKS[width][0], _BLOCKS[width][-1]
         with emit.advancing(rows.value) as (row, step):
             left = code.sub(rows.value, row)
-            target = shifted(emit, c, code.add(code.mul(row, c_stride.value), column))
             of_a = shifted(emit, a, code.add(code.mul(row, a_stride.value), code.mul(first_term, a_step)))
             of_b = shifted(emit, b, code.add(code.mul(first_term, b_stride.value), column))
             # Two short blocks waste less than a tall one and a nearly empty one.
             is_short = code.or_(code.icmp_signed("<=", left, I64(short)), code.icmp_signed("==", left, I64(2 * short)))
             code.store(code.select(is_short, I64(short), I64(tall)), step)
             for height in emit.cases(code.load(step), _BLOCKS[width]):
-                write(target, left, block(of_a, of_b, left, terms, height, width), is_adding)
+                write(shifted(emit, c, column), row, left, block(of_a, of_b, left, terms, height, width), is_adding)
 
     def block(left: Operand, right: Operand, count: Any, terms: Any, height: int, width: int) -> list[list[Any]]:
         sums = [[emit.variable(emit.type_of(FLOATS)(0.0)) for _ in range(width)] for _ in range(height)]
@@ -89,12 +97,15 @@ def _emit_sums(
                     code.store(add_term(factor, other, code.load(total)), total)
         return sums
 
-    def write(target: Operand, count: Any, sums: list[list[Any]], is_adding: Any) -> None:
+    def write(target: Operand, first: Any, count: Any, sums: list[list[Any]], is_adding: Any) -> None:
         for keeps in emit.cases(code.zext(is_adding, I64), (0, 1)):
             for row, row_sums in enumerate(sums):
                 with code.if_then(code.icmp_signed(">", count, I64(row)), likely=True):
+                    number = code.add(first, I64(row))
+                    if c_rows is not None:
+                        number = code.sext(code.load(address_of(emit, c_rows, number, I64(1))), I64)
                     for vector, total in enumerate(row_sums):
-                        at, value = code.add(code.mul(I64(row), c_stride.value), I64(vector * LANES)), code.load(total)
+                        at, value = code.add(code.mul(number, c_stride.value), I64(vector * LANES)), code.load(total)
                         emit_store(emit, target, at, code.fadd(emit_load(emit, target, at), value) if keeps else value)
 
     with emit.advancing(vectors) as (vector, step):

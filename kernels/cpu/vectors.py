@@ -293,12 +293,3 @@ def lowest_bit(emit: Emitter, bits: Operand) -> Any:
 @primitive(types.int64)
 def count_bits(emit: Emitter, bits: Operand) -> Any:
     return emit.call("llvm.ctpop.i64", I64, emit.cast(bits))
-
-
-@primitive(lambda _, x: x)
-def compress(emit: Emitter, mask: Operand, x: Operand) -> Any:
-    """The lanes of x that the mask selects, moved to the front in their order. The other lanes hold anything."""
-    kind = x.value.type
-    return emit.call(
-        f"llvm.experimental.vector.compress.{_suffix(kind)}", kind, x.value, mask.value, kind(ir.Undefined)
-    )
