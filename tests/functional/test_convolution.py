@@ -112,3 +112,57 @@ def test_a_damaged_table_reads_nothing_outside_the_features(backend):
 
     for entry in (40, 2**31 - 1, -(2**31)):
         torch.testing.assert_close(run(entry), run(-1), rtol=0, atol=0)
+
+
+def test_voxels_that_lie_far_apart(backend):
+    """Their keys leave no room for a row number, which the CPU's quick sort needs."""
+    far = 2**20 - 3
+    clouds = [[(far, far, far), (0, 0, 0), (far, far, far - 1), (0, 1, 0), (far, far, far)] * 4]
+    table = F.neighbor_table(torch.tensor(clouds, device=DEVICE), 3)
+    assert table.neighbors().tolist() == looked_up(clouds, (3, 3, 3), 1)
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_layer_compiles_once_for_all_sizes(packed):
+    layer = nn.SubmanifoldConv3d(4, 6).to(DEVICE)
+    compiled = torch.compile(lambda *inputs: layer(*inputs), backend="aot_eager", fullgraph=True, dynamic=True)
+    for points, stance in ((20, "default"), (31, "fail_on_recompile")):
+        rows, packing = ((points,), Packing.from_lengths([7, points - 7])) if packed else ((2, points), None)
+        x, grid = torch.randn(*rows, 4, device=DEVICE, requires_grad=True), voxels(*rows)
+        with torch.compiler.set_stance(stance):
+            outputs = compiled(x, grid, packing), layer(x, grid, packing)
+        torch.testing.assert_close(
+            *((out, torch.autograd.grad(out.square().sum(), [x, *layer.parameters()])) for out in outputs)
+        )
+
+
+def test_autocast_narrows_the_features_and_keeps_float32_parameters():
+    layer, x, grid = nn.SubmanifoldConv3d(4, 6).to(DEVICE), torch.randn(1, 20, 4, device=DEVICE), voxels(1, 20)
+    with torch.autocast(DEVICE.type, torch.float16):
+        out = layer(x, grid)
+    out.sum().backward()
+    assert (out.dtype, layer.weight.grad.dtype) == (torch.float16, torch.float32)
+    torch.testing.assert_close(out.float(), layer(x, grid), atol=3e-3, rtol=0)
+
+
+@pytest.mark.parametrize(
+    ("call", "error", "message"),
+    [
+        (lambda x, w, grid, table: F.neighbor_table(grid.float(), 3), TypeError, "must hold integers"),
+        (lambda x, w, grid, table: F.neighbor_table(grid, 2), ValueError, "must be odd"),
+        (lambda x, w, grid, table: F.neighbor_table(grid, 3, dilation=0), ValueError, "1 or more"),
+        (lambda x, w, grid, table: F.neighbor_table(grid.cpu() << 40, 3), ValueError, "spans too many voxels"),
+        (lambda x, w, grid, table: F.submanifold_conv(x, w, grid), TypeError, "must be a NeighborTable"),
+        (lambda x, w, grid, table: F.submanifold_conv(x[:, 1:], w, table), ValueError, "a row for each point"),
+        (lambda x, w, grid, table: F.submanifold_conv(x, w[:, 1:], table), ValueError, "weight, for this table"),
+        (
+            lambda x, w, grid, table: F.submanifold_conv(x, w, table._replace(order=table.order[1:])),
+            ValueError,
+            "as neighbor_table returned it",
+        ),
+    ],
+)
+def test_bad_input_is_named(call, error, message):
+    x, weight, grid = torch.randn(1, 9, 2, device=DEVICE), torch.randn(4, 3, 3, 3, 2, device=DEVICE), voxels(1, 9)
+    with use_backend("torch"), pytest.raises(error, match=message):
+        call(x, weight, grid, F.neighbor_table(grid, 3))
