@@ -5,6 +5,9 @@ import laspy
 import numpy as np
 import pyproj
 
+from pointattn.data.scene_samples import SceneSamples, TileSummary
+from pointattn.data.training_tiles import arrange_tile, save_tile
+
 ORIGIN = np.array([512_000.0, 4_841_000.0, 300.0])
 CLASSES = "ground=2,vegetation=5+4,building=6"
 TINY = {
@@ -80,3 +83,12 @@ def write_hdf5(path, **datasets):
     with h5py.File(path, "w") as file:
         file.update(datasets)
     return path
+
+
+def samples_of(scene, labels, folder, *, density, validation):
+    """Training blocks of 256 points from one scene whose only class is 0."""
+    arrays = arrange_tile(scene, labels, points=256, density=density, validation=validation)
+    save_tile(folder / "tile", arrays, {})
+    sizes = int(arrays["training_points"]), len(arrays["validation_labels"]), [len(arrays["by_class"])]
+    tile = TileSummary(folder / "tile", scene.density, [], *sizes, classes=[0])
+    return SceneSamples([tile], [], points=256, density=density, seed=0)

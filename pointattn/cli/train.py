@@ -13,7 +13,10 @@ from pointattn.cli.task_options import Columns, Device, Units
 def train(
     data: Annotated[list[Path], typer.Argument(help="Labelled tiles or folders of them, or a shape data set.")],
     out: Annotated[Path, Option(help="The run folder. Repeating a command resumes it.")] = Path("run"),
-    model: Annotated[str, Option(help="3dlst, dtaformer-s, dtaformer-l, 3dgtn, sca or scaa.")] = "3dlst",
+    model: Annotated[
+        str | None, Option(help="3dlst (default), dtaformer-s, dtaformer-l, 3dgtn, sca, scaa or ptv3.")
+    ] = None,
+    from_run: Annotated[Path | None, Option("--from", help="A run to fine-tune, or airborne.")] = None,
     classes: Annotated[str | None, Option(help="Such as ground=2,vegetation=3+4+5. Default: every code.")] = None,
     recipe: Annotated[str | None, Option(help="small (default on a CPU), full (on a GPU), lu or tang.")] = None,
     steps: Annotated[int | None, Option(help="Replaces the recipe's length.")] = None,
@@ -35,11 +38,13 @@ def train(
 ) -> None:
     """Train a network on labelled point clouds."""
     from pointattn import tasks
+    from pointattn.tasks.launch import find_launch
 
     run = tasks.train(
         data,
         out,
         model=model,
+        from_run=from_run,
         classes=classes,
         recipe=recipe,
         steps=steps,
@@ -57,7 +62,8 @@ def train(
         devices=devices,
         seed=seed,
     )
-    typer.echo(f"The model and its learning curves are in {run.folder}")
+    if find_launch().rank == 0:
+        typer.echo(f"The model and its learning curves are in {run.folder}")
 
 
 def _parse_option(text: str) -> tuple[str, Any]:

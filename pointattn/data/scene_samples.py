@@ -1,91 +1,103 @@
-"""Training blocks and a validation area from labelled scenes."""
+"""Training and validation blocks, read from prepared tiles on the disk."""
 
 import math
-from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 import torch
-from scipy.spatial import cKDTree
 from torch import Tensor
 
-from pointattn.data.blocks import block_inputs, partition, rotation, split_evenly
+from pointattn.data.blocks import block_inputs, rotation
 from pointattn.data.classes import UNLABELLED
-from pointattn.data.scene import HEIGHTS, Scene, field_channels
+from pointattn.data.scene import HEIGHTS, field_channels
 from pointattn.data.strips import misalign
+from pointattn.data.training_tiles import MAX_VALIDATION_BLOCKS, layer_count, open_tile, spread
 
 Sample = dict[str, Tensor]
 
-MAX_VALIDATION_BLOCKS = 256
 FIELD_DROPOUT = 0.1
 SPARSE_SHARE, MAX_SPARSENESS = 0.3, 4.0
 STRIP_SHARE, MAX_COPIES = 1 / 3, 3
 MAX_SCALE, TILT, FIELD_SHIFT = 1.2, 0.04, 0.15
 
 
-class _Layer(NamedTuple):
-    """The training rows of a scene, or a random share of a dense one's, so that finding a block costs no more."""
+@dataclass(frozen=True)
+class TileSummary:
+    """All that stays in memory of a prepared tile.
 
-    scene: Scene
-    labels: np.ndarray
-    rows: np.ndarray
-    tree: cKDTree
+    Attributes:
+        file: where `save_tile` stored it.
+        density: its points per occupied square metre.
+        fields: the optional inputs among its stored features.
+        training_points: the number of its points that are not held out.
+        validation_blocks: the number of its validation blocks.
+        class_counts: the number of training points with each of its stored labels.
+        classes: the run's class for each of its stored labels. They differ if the run's classes were found in the
+            files, since a tile is labelled before the others are read.
+    """
+
+    file: Path
     density: float
+    fields: list[str]
+    training_points: int
+    validation_blocks: int
+    class_counts: list[int]
+    classes: list[int]
 
 
 class SceneSamples:
     """An endless series of augmented blocks. Block i depends on the seed and i alone, so training resumes exactly.
 
+    No tile stays open between blocks, so memory does not grow with the number of tiles.
+
     Args:
-        labels: (points,) for each scene.
-        density: denser scenes are thinned to this many points per square metre.
-        validation: the share of each scene to hold out.
+        tiles: the prepared tiles.
+        fields: the optional inputs that a block holds.
+        points: the number of points in a block.
+        density: denser tiles are thinned to this many points per square metre.
+        seed: seeds the whole series.
         strips: whether some blocks imitate overlapping flight strips.
     """
 
     def __init__(
         self,
-        scenes: Sequence[Scene],
-        labels: Sequence[np.ndarray],
+        tiles: Sequence[TileSummary],
         fields: Sequence[str],
         *,
         points: int,
         density: float,
-        validation: float,
         seed: int,
         strips: bool = True,
     ) -> None:
-        self.scenes, self.labels, self.points, self.density, self.seed = scenes, labels, points, density, seed
+        self.tiles, self.points, self.density, self.seed = tiles, points, density, seed
         self.channels, self.strips = field_channels(fields), strips
-        held_out = [_validation_area(scene, label, validation) for scene, label in zip(scenes, labels, strict=True)]
-        self.validation_rows = [np.flatnonzero(mask) for mask in held_out]
-        self.layers = [
-            layer
-            for scene, label, mask in zip(scenes, labels, held_out, strict=True)
-            for layer in _deal_layers(scene, label, np.flatnonzero(~mask), points, density)
-        ]
-        training_labels = np.concatenate([layer.labels[layer.rows] for layer in self.layers])
-        self.starts = np.cumsum([0, *(len(layer.rows) for layer in self.layers)])
-        self.centres = [np.flatnonzero(training_labels == label) for label in range(training_labels.max() + 1)]
-        # Blocks are centred on rare classes more often than their share.
-        odds = np.sqrt([len(centres) for centres in self.centres])
-        self.class_odds = odds / odds.sum()
-        self.per_epoch = math.ceil(len(training_labels) / points)
+        # Each stored label of each tile is a group of points on which a block can be centred.
+        self.groups = [(number, label) for number, tile in enumerate(tiles) for label in range(len(tile.classes))]
+        counts = np.concatenate([tile.class_counts for tile in tiles])
+        classes = np.concatenate([tile.classes for tile in tiles]).astype(int)
+        # A class is chosen by the square root of its size, so rare classes come up more often than their share.
+        odds = np.cumsum(counts / np.sqrt(np.bincount(classes, counts).clip(min=1))[classes])
+        self.cumulative_odds = odds / odds[-1]
+        self.per_epoch = math.ceil(sum(tile.training_points for tile in tiles) / points)
 
     def __getitem__(self, number: int) -> Sample:
         random = np.random.default_rng([self.seed, number])
-        centre = random.choice(self.centres[random.choice(len(self.centres), p=self.class_odds)])
-        which = int(np.searchsorted(self.starts, centre, side="right")) - 1
+        which, label = self.groups[np.searchsorted(self.cumulative_odds, random.random(), side="right")]
+        tile = self.tiles[which]
+        arrays = open_tile(tile.file)
+        centre = arrays["by_class"][sum(tile.class_counts[:label]) + random.integers(tile.class_counts[label])]
         turn = rotation(random.uniform(0, 2 * math.pi)).numpy()
-        layer = self.layers[which]
         in_strips = self.strips and random.random() < STRIP_SHARE
         copies = int(random.integers(1, MAX_COPIES + 1)) if in_strips else 1
-        rows, scene = self._rectangle(layer, centre - self.starts[which], turn, copies, random), layer.scene
+        rows = self._rectangle(tile, arrays, int(centre), turn, copies, random)
+        xyz, features, labels = (_take(arrays[name], rows) for name in ("xyz", "features", "labels"))
 
         scale = MAX_SCALE ** random.uniform(-1, 1)
-        xyz = scene.xyz[rows] @ turn * (scale * random.choice([-1, 1]), scale, scale)
+        xyz = xyz @ turn * (scale * random.choice([-1, 1]), scale, scale)
         xyz[:, 2] += xyz[:, :2] @ random.normal(0, TILT, 2)
-        features = scene.features[rows].astype(np.float32)
+        features = self._chosen_features(tile, features)
         features[:, :HEIGHTS] *= scale
         if in_strips:
             misalign(xyz, features, self.density, random)
@@ -93,62 +105,66 @@ class SceneSamples:
             if random.random() < FIELD_DROPOUT:  # the network learns to do without, for files that lack the field
                 features[:, channels] = 0
             elif field != "returns":  # normalising per file shifts these with the land cover
-                features[:, channels] += random.normal(0, FIELD_SHIFT)
-        return _sample(xyz, features, layer.labels[rows])
+                features[:, channels] += random.normal(0, FIELD_SHIFT) * features[:, channels].any()
+        return _sample(tile, xyz, features, labels)
 
     def validation_batches(self, batch_size: int) -> list[Sample]:
-        batches = []
-        for scene, labels, rows in zip(self.scenes, self.labels, self.validation_rows, strict=True):
-            if len(rows):
-                blocks = partition(torch.from_numpy(scene.xyz[rows, :2]), self.points, scene.density / self.density, 0)
-                step = math.ceil(len(blocks) * len(self.scenes) / MAX_VALIDATION_BLOCKS)
-                for index in blocks[::step].split(batch_size):
-                    chosen = rows[index.numpy()]
-                    batches.append(_sample(scene.xyz[chosen], scene.features[chosen], labels[chosen]))
-        return [batch for batch in batches if (batch["labels"] != UNLABELLED).any()]
+        """Blocks of the held-out areas, without augmentation: at most MAX_VALIDATION_BLOCKS, spread over the tiles."""
+        starts = np.cumsum([0, *(tile.validation_blocks for tile in self.tiles)])
+        chosen, batches = spread(starts[-1], MAX_VALIDATION_BLOCKS), []
+        for tile, start in zip(self.tiles, starts, strict=False):
+            own = chosen[(start <= chosen) & (chosen < start + tile.validation_blocks)] - start
+            for first in range(0, len(own), batch_size):
+                arrays, blocks = open_tile(tile.file), own[first : first + batch_size]
+                xyz, features, labels = (arrays[f"validation_{name}"][blocks] for name in ("xyz", "features", "labels"))
+                batches.append(_sample(tile, xyz, self._chosen_features(tile, features), labels))
+        return batches
+
+    def _chosen_features(self, tile: TileSummary, features: np.ndarray) -> np.ndarray:
+        stored = field_channels(tile.fields)
+        parts = [features[..., part] for part in (slice(HEIGHTS), *(stored[field] for field in self.channels))]
+        return np.concatenate(parts, axis=-1, dtype=np.float32)
 
     def _rectangle(
-        self, layer: _Layer, centre: int, turn: np.ndarray, copies: int, random: np.random.Generator
+        self,
+        tile: TileSummary,
+        arrays: dict[str, np.ndarray],
+        centre: int,
+        turn: np.ndarray,
+        copies: int,
+        random: np.random.Generator,
     ) -> np.ndarray:
-        """The rows of a block like those that `partition` cuts, sometimes sparser, as another survey would be.
+        """The flat positions of a block like those that `partition` cuts, sometimes sparser, as other surveys are.
 
-        It is cut from a scene that holds each point `copies` times.
+        The block is cut as if the tile held each point `copies` times.
         """
-        tree, thinning = layer.tree, max(1.0, copies * layer.density / self.density)
+        xyz, circles = arrays["xyz"], arrays["circles"]
+        size, origin = xyz.shape[1], _take(xyz, centre)[:2]
+        # Of a dense tile, only a share of each chunk is read, so that finding a block costs no more.
+        width = max(1, size // layer_count(tile.density / self.density, tile.training_points, self.points))
+        start = min(centre % size // width * width, size - width)
+        thinning = max(1.0, copies * tile.density * width / size / self.density)
         if random.random() < SPARSE_SHARE:
             thinning *= MAX_SPARSENESS ** random.random()
-        count = min(math.ceil(round(self.points * thinning) / copies), tree.n)
-        near = np.atleast_1d(tree.query(tree.data[centre], min(count * 3 // 2, tree.n))[1])
-        offsets = (tree.data[near] - tree.data[centre]) @ turn[:2, :2] * (1, 2 ** random.uniform(-1, 1))
-        inside = near[np.argpartition(np.abs(offsets).max(axis=1), count - 1)[:count]]
-        return layer.rows[np.resize(random.permutation(np.tile(inside, copies)), self.points)]
+        count = min(math.ceil(round(self.points * thinning) / copies), len(circles) * width)
+
+        # Only the chunks that touch a circle around the block are read. It is sure to hold 1.5 blocks' worth of points.
+        distances, needed = np.hypot(*(circles[:, :2] - origin).T), min(math.ceil(1.5 * count / width), len(circles))
+        reach = np.partition(distances + circles[:, 2], needed - 1)[needed - 1]
+        near = np.flatnonzero(distances - circles[:, 2] <= reach)
+        offsets = (xyz[near, start : start + width, :2].reshape(-1, 2) - origin) @ turn[:2, :2]
+        across = np.maximum(np.abs(offsets[:, 0]), np.abs(offsets[:, 1]) * 2 ** random.uniform(-1, 1))
+        chunk, place = np.divmod(np.argpartition(across, count - 1)[:count], width)
+        # argpartition's order depends on the processor, and the samples must not.
+        inside = np.sort(near[chunk] * size + start + place)
+        return np.resize(random.permutation(np.tile(inside, copies)), self.points)
 
 
-def _deal_layers(scene: Scene, labels: np.ndarray, rows: np.ndarray, points: int, density: float) -> Iterator[_Layer]:
-    count = max(1, int(min(scene.density / density, len(rows) / points)))
-    for share in map(np.sort, np.array_split(np.random.default_rng(0).permutation(rows), count)):
-        tree = cKDTree(scene.xyz[share, :2], leafsize=256, balanced_tree=False)
-        yield _Layer(scene, labels, share, tree, scene.density / count)
+def _take(chunks: np.ndarray, rows: np.ndarray | int) -> np.ndarray:
+    return chunks.reshape(-1, *chunks.shape[2:]).take(rows, axis=0)
 
 
-def _sample(xyz: np.ndarray, features: np.ndarray, labels: np.ndarray) -> Sample:
+def _sample(tile: TileSummary, xyz: np.ndarray, features: np.ndarray, labels: np.ndarray) -> Sample:
     inputs = block_inputs(torch.from_numpy(xyz), torch.from_numpy(features))
-    return {"xyz": inputs[0], "features": inputs[1], "labels": torch.from_numpy(labels).long()}
-
-
-def _validation_area(scene: Scene, labels: np.ndarray, share: float) -> np.ndarray:
-    """(points,) bool: of the scene's 1 / share equal parts, the one whose mix of classes is most like the whole's."""
-    held_out = np.zeros(len(labels), bool)
-    parts = round(1 / share) if share else 0
-    if not 0 < parts <= len(labels):
-        return held_out
-    index = torch.arange(len(labels) // parts * parts)
-    factors = [2, parts // 2] if parts % 2 == 0 else [parts]
-    areas = split_evenly(torch.from_numpy(scene.xyz[:, :2]), index, factors).numpy()
-    counts = np.stack([np.bincount(labels[area] - UNLABELLED, minlength=labels.max() + 2)[1:] for area in areas])
-    mismatch = np.square(counts / np.maximum(counts.sum(axis=0), 1) - 1 / parts).sum(axis=1)
-    # An area without labels validates nothing, unless the alternative is to hold out all there are.
-    if np.count_nonzero(counts.any(axis=1)) > 1:
-        mismatch[~counts.any(axis=1)] = np.inf
-    held_out[areas[mismatch.argmin()]] = True
-    return held_out
+    classes = np.array([*tile.classes, UNLABELLED])[labels]  # UNLABELLED is -1, which picks the last
+    return {"xyz": inputs[0], "features": inputs[1], "labels": torch.from_numpy(classes).long()}

@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import pickle
+import shutil
 import signal
 import sys
 import threading
@@ -17,7 +18,12 @@ from typing import Any
 import lightning
 import pandas as pd
 import torch
-from lightning.pytorch.plugins.environments import LightningEnvironment
+from lightning.pytorch.plugins.environments import (
+    ClusterEnvironment,
+    LightningEnvironment,
+    SLURMEnvironment,
+    TorchElasticEnvironment,
+)
 from lightning.pytorch.plugins.io import TorchCheckpointIO
 from torch import Tensor
 from torch.utils.data import DataLoader
@@ -27,11 +33,13 @@ from pointattn.data.classes import UNLABELLED
 from pointattn.data.scene_samples import Sample, SceneSamples
 from pointattn.data.shape_samples import ShapeSamples
 from pointattn.output.files import atomic_path
+from pointattn.tasks.allocator import reusing_memory
 from pointattn.tasks.charts import draw_curves
 from pointattn.tasks.inference import classify
+from pointattn.tasks.launch import Launch
 from pointattn.tasks.metrics import make_metrics, summarize
 from pointattn.tasks.recipes import Recipe, make_optimizer
-from pointattn.tasks.run import CHECKPOINT, CURVES, HISTORY, RunConfig, uses_bfloat16
+from pointattn.tasks.run import CHECKPOINT, CONFIG, CURVES, HISTORY, PREPARED_TILES, RunConfig, uses_bfloat16
 
 ROUNDS, MIN_ROUND_STEPS, MAX_ROUND_STEPS = 12, 10, 1000
 MAX_WORKERS = 12
@@ -39,6 +47,8 @@ LABEL_SMOOTHING = {"classification": 0.2, "part_segmentation": 0.0, "segmentatio
 
 
 class Learner(lightning.LightningModule):
+    """Trains a network on a series of samples, and writes the checkpoint, history and curves to the folder `out`."""
+
     def __init__(
         self, network: torch.nn.Module, samples: SceneSamples | ShapeSamples, config: RunConfig, plan: Recipe, out: Path
     ) -> None:
@@ -54,6 +64,12 @@ class Learner(lightning.LightningModule):
 
     def setup(self, stage: str) -> None:
         _hush_lightning()  # again, because a spawned process starts afresh
+        # Rank 0 has written this file by now. Listing the folder, unlike asking for the file, bypasses an NFS cache.
+        is_shared = any(path.name == CONFIG for path in self.out.glob("*"))
+        if not is_shared:  # rank 0 cannot clean up this machine's folder
+            shutil.rmtree(self.out / PREPARED_TILES, ignore_errors=True)
+        if not self.trainer.strategy.reduce_boolean_decision(is_shared):
+            raise ValueError(f"{self.out} must be one folder that all machines share, but one of them has its own")
 
     def configure_optimizers(self) -> Any:
         optimizer, schedule = make_optimizer(self.network, self.plan, self.steps)
@@ -63,9 +79,9 @@ class Learner(lightning.LightningModule):
         world, per_step = self.trainer.world_size, self.plan.batch_size * self.trainer.world_size
         start, stop = self.global_step, min(self.global_step + self.round_steps, self.steps)
         on_gpu = self.device.type == "cuda"
-        # Forked workers share the scenes. Spawned ones would each load a copy, in every round.
+        # Spawned workers would each import PyTorch again, in every round.
         forks = on_gpu and sys.platform == "linux"
-        workers = max(0, min(MAX_WORKERS, len(os.sched_getaffinity(0)) // world - 1)) if forks else 0
+        workers = max(0, min(MAX_WORKERS, len(os.sched_getaffinity(0)) // self.trainer.num_devices - 1)) if forks else 0
         return DataLoader(
             self.samples,  # type: ignore[arg-type]
             self.plan.batch_size,
@@ -144,13 +160,13 @@ class Learner(lightning.LightningModule):
 
 
 class _SafeCheckpoints(TorchCheckpointIO):
-    """Lightning's own writes through the system's temporary folder, which is not atomic across file systems."""
+    """Saves atomically. Lightning's own class moves a file from the system's temporary folder, which may not be."""
 
     def save_checkpoint(self, checkpoint: dict[str, Any], path: Any, storage_options: Any = None) -> None:
-        content = io.BytesIO()  # in memory first, because torch hides the cause of a failed write
-        torch.save(checkpoint, content)
+        buffer = io.BytesIO()  # in memory first, because torch hides the cause of a failed write
+        torch.save(checkpoint, buffer)
         with atomic_path(path) as partial:
-            partial.write_bytes(content.getbuffer())
+            partial.write_bytes(buffer.getbuffer())
 
     def load_checkpoint(self, path: Any, *_: Any, **__: Any) -> dict[str, Any]:
         try:
@@ -166,18 +182,20 @@ def fit(
     plan: Recipe,
     out: Path,
     device: torch.device,
+    launch: Launch,
 ) -> None:
     """Train `network` in place, from the checkpoint in `out` if there is one."""
     learner = Learner(network, samples, config, plan, out)
-    devices, first = config.training["devices"], device.index or 0
-    with _undisturbed():
+    devices, first = config.training["devices"] // launch.nodes, device.index or 0
+    with _undisturbed(), reusing_memory():
         trainer = lightning.Trainer(
             accelerator=device.type,
             devices=list(range(first, first + devices)) if device.type == "cuda" else devices,
-            # Plain "ddp" would run the caller's whole script again in each process.
-            strategy="ddp_spawn" if devices > 1 else "auto",
+            num_nodes=launch.nodes,
+            # Without a launcher, plain "ddp" would run the caller's whole script again in each process.
+            strategy="ddp" if launch.launcher else "ddp_spawn" if devices > 1 else "auto",
             precision="bf16-mixed" if uses_bfloat16(device) else "32-true",
-            plugins=[_SafeCheckpoints(), LightningEnvironment()],
+            plugins=[_SafeCheckpoints(), _cluster_environment(launch)],
             max_epochs=math.ceil(learner.steps / learner.round_steps),
             reload_dataloaders_every_n_epochs=1,
             use_distributed_sampler=False,
@@ -196,15 +214,21 @@ def fit(
             raise RuntimeError(f"a training process failed: {str(error).strip().splitlines()[-1]}") from error
 
 
+def _cluster_environment(launch: Launch) -> ClusterEnvironment:
+    if launch.launcher == "srun":
+        return SLURMEnvironment(auto_requeue=False)  # its requeueing would save and look for checkpoints of its own
+    return TorchElasticEnvironment() if launch.launcher else LightningEnvironment()
+
+
 def _hush_lightning() -> None:
-    """Its advice is about settings that are not the user's to change."""
+    """Lightning's warnings are about Trainer settings, which our users cannot change."""
     logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
 
 
 @contextmanager
 def _undisturbed() -> Iterator[None]:
-    """Hushes Lightning for a while, and afterwards gives back Ctrl-C, which it disables once it is pressed."""
+    """Silence Lightning for the block. Afterwards restore the Ctrl-C handler, which Lightning disables on Ctrl-C."""
     logger, on_interrupt = logging.getLogger("lightning.pytorch"), signal.getsignal(signal.SIGINT)
     level = logger.level
     try:

@@ -2,32 +2,50 @@
 
 import logging
 import math
-import zlib
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from pointattn.data.blocks import MIN_POINTS
-from pointattn.data.classes import Classes, all_codes, parse_classes, to_labels
-from pointattn.data.cloud import Points
-from pointattn.data.formats import Columns, find_clouds, read_cloud
-from pointattn.data.scene import FIELD_COLUMNS, feature_count, fields_of, make_scene, select_fields
-from pointattn.data.scene_samples import SceneSamples
+from pointattn.data.classes import Classes, parse_classes, to_labels
+from pointattn.data.formats import find_clouds
+from pointattn.data.scene import feature_count, make_scene
+from pointattn.data.scene_samples import SceneSamples, TileSummary
 from pointattn.data.shape_samples import ShapeSamples
 from pointattn.data.shapes import ShapeSet
+from pointattn.data.training_tiles import open_tile
 from pointattn.data.units import check_metres
-
-MAX_DENSITY = 30.0
+from pointattn.tasks.preparation import (
+    Preparation,
+    TileFacts,
+    checksum,
+    class_codes,
+    class_per_code,
+    prepare_tiles,
+    prepared_file,
+    read_points,
+)
 
 log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True)
 class Problem:
-    """`options` go to `models.create`; `unitless` lists the files taken for metres; the rest is as in `RunConfig`."""
+    """A data set, ready for training.
+
+    Attributes:
+        samples: the series of training samples, and the validation batches.
+        classes: as in `RunConfig`.
+        fields: as in `RunConfig`.
+        options: the arguments of `models.create` that follow from the data.
+        checksum: of the data, to recognise it when a training resumes.
+        density: as in `RunConfig`.
+        category_parts: as in `RunConfig`.
+        unitless: the files that were taken to be in metres.
+    """
 
     samples: SceneSamples | ShapeSamples
     classes: Classes
@@ -39,60 +57,57 @@ class Problem:
     unitless: list[Path] = field(default_factory=list)
 
 
-def class_codes(cloud: Points) -> np.ndarray:
-    if "classification" not in cloud.fields:
-        raise ValueError(f"{cloud.path} has no labels: it needs a column named classification, class or label")
-    return cloud.fields["classification"]
-
-
 def scene_problem(
     paths: Sequence[Path],
-    classes: Classes | None,
-    fields: Sequence[str] | None,
-    units: str | None,
-    density: float | None,
+    how: Preparation,
+    folder: Path,
     *,
-    columns: Columns | None,
-    robust: bool,
-    points: int,
-    validation: float,
+    fields: Literal["shared", "required", "fixed"],
+    exact_density: bool,
     seed: int,
+    store: bool = True,
 ) -> Problem:
-    """Without `robust`, noise is an input like any other and no block imitates flight strips, as in version 0.1."""
-    wanted = _check_fields(fields, list(FIELD_COLUMNS))
-    scenes, codes, shared, unitless = [], [], wanted, {}
-    for cloud in _read_points(paths, columns, classes, robust):
-        present = fields_of(cloud)
-        if fields is not None and (missing := [name for name in wanted if name not in present]):
-            raise ValueError(f"{cloud.path} has no {' or '.join(missing)}")
-        shared = [name for name in shared if name in present]
-        codes.append(class_codes(cloud).copy())  # a view would keep the whole file in memory
-        scenes.append((make_scene(cloud, shared, units, find_noise=robust), shared))
-        if units is None and cloud.metres_per_unit is None:
-            unitless[cloud.path] = scenes[-1][0].xyz
-    if not scenes:
+    """Prepare labelled scenes for training.
+
+    Args:
+        paths: the files, or folders of them.
+        how: the settings of the preparation.
+        folder: where the prepared tiles are kept.
+        fields: what happens if a file lacks one of `how.fields`. "shared" drops that field for all files,
+            "required" raises an error, and "fixed" leaves it unknown in that file.
+        exact_density: False lowers `how.density` to that of the densest tile.
+        seed: seeds the samples.
+        store: False only describes the data, for comparison with a finished training. No sample can then be read.
+    """
+    facts = prepare_tiles(find_clouds(paths), how, folder, store)
+    if not facts:
         raise ValueError(f"there are no points in {', '.join(map(str, paths))}")
-    classes = _check_classes(classes, np.unique(np.concatenate(codes)))
-    labels = [to_labels(column, classes) for column in codes]
-    narrowed = [select_fields(scene, own, shared) for scene, own in scenes]
-    density = density or min(MAX_DENSITY, max(scene.density for scene in narrowed))
-    points = max(MIN_POINTS, min(points, max(map(len, labels))))
-    for path, xyz in unitless.items() if robust else ():
-        check_metres(path, xyz, min(density, max(scene.density for scene in narrowed)), points)
-    samples = SceneSamples(
-        narrowed, labels, shared, points=points, density=density, validation=validation, seed=seed, strips=robust
-    )
-    # One fixed scale for all blocks, about a block's radius, lets the network see true sizes.
-    extent = np.median([np.linalg.norm(samples[number]["xyz"][:, :2].numpy(), axis=1).max() for number in range(16)])
-    options = {"in_features": feature_count(shared), "extent": float(f"{extent:.2g}") or 1.0}
-    checksum = _checksum([*labels, *(array for scene in narrowed for array in (scene.xyz, scene.features))])
-    return Problem(samples, classes, shared, options, checksum, math.ceil(density * 100) / 100, unitless=list(unitless))
+    kept = _choose_fields(facts, how.fields, fields)
+    classes = _choose_classes(facts, how.classes)
+    densest = min(how.density, max(tile.density for tile in facts.values()))
+    density = how.density if exact_density else densest
+    points = max(MIN_POINTS, min(how.points, max(tile.points for tile in facts.values())))
+    tiles = {path: _summarize(tile, prepared_file(path, how, folder), how, classes) for path, tile in facts.items()}
+    unitless = [path for path, tile in facts.items() if tile.unitless]
+    for path in unitless if how.robust and store else ():
+        check_metres(path, open_tile(tiles[path].file)["xyz"].reshape(-1, 3), densest, points)
+
+    samples = SceneSamples(list(tiles.values()), kept, points=points, density=density, seed=seed, strips=how.robust)
+    options: dict[str, Any] = {"in_features": feature_count(kept)}
+    if store:
+        # One fixed scale for all blocks, about a block's radius, lets the network see true sizes.
+        radii = [np.linalg.norm(samples[number]["xyz"][:, :2].numpy(), axis=1).max() for number in range(16)]
+        options["extent"] = float(f"{np.median(radii):.2g}") or 1.0
+    summed = [np.array([tile.checksum for tile in facts.values()], np.uint32)]
+    total = checksum(summed if how.robust else _first_release_arrays(list(facts), how, classes, kept))
+    return Problem(samples, classes, kept, options, total, math.ceil(density * 100) / 100, unitless=unitless)
 
 
 def shape_problem(
     shapes: ShapeSet, fields: Sequence[str] | None, balanced: bool, *, points: int, validation: float, seed: int
 ) -> Problem:
-    normals = bool(_check_fields(fields, ["normals"] if shapes.has_normals else []))
+    """Prepare a set of shapes for training. The arguments are as for `train` and `ShapeSamples`."""
+    normals = bool(check_fields(fields, ["normals"] if shapes.has_normals else []))
     categories = len(shapes.names) or 1 + max(shape.category for shape in shapes.shapes)
     options = {"in_features": 6 if normals else 3}
     names, category_parts = shapes.names or [str(category) for category in range(categories)], []
@@ -111,40 +126,39 @@ def shape_problem(
         parse_classes({name: label for label, name in enumerate(names)}),
         ["normals"] if normals else [],
         options,
-        _checksum(array for shape in shapes.shapes for array in (shape.points, shape.labels)),
+        checksum(array for shape in shapes.shapes for array in (shape.points, shape.labels)),
         category_parts=category_parts,
     )
 
 
-def _read_points(
-    paths: Sequence[Path], columns: Columns | None, classes: Classes | None, without_noise: bool
-) -> Iterator[Points]:
-    unlisted: set[int] = set()
-    for path in find_clouds(paths):
-        cloud = read_cloud(path, columns)
-        if classes is None and without_noise:
-            unlisted.update(code for code in cloud.noise_codes if code in cloud.fields["classification"])
-        noise = cloud.marked_noise(all_codes(classes or {})) & without_noise
-        if len(points := cloud.without(noise)):
-            yield points
-    if unlisted:
-        listing = " and ".join(map(str, sorted(unlisted)))
-        log.warning("Points of class %s are left out as noise. To learn such a class, list it in --classes.", listing)
-
-
-def _check_fields(fields: Sequence[str] | None, available: list[str]) -> list[str]:
+def check_fields(fields: Sequence[str] | None, available: list[str]) -> list[str]:
+    """The fields that a user asked for, in the order of `available`. None asks for them all."""
     fields = fields and ["colour" if name == "color" else name for name in fields]
     if unknown := [name for name in fields or [] if name not in available]:
         raise ValueError(f"fields must be among {', '.join([*available, 'none'])} for this data; got {unknown[0]!r}")
     return [name for name in available if fields is None or name in fields]
 
 
-def _check_classes(classes: Classes | None, found: np.ndarray) -> Classes:
-    codes = [int(code) if code == int(code) else code for code in found.tolist()]
-    listing = ", ".join(map(str, codes[:40]))
-    if classes is None:
-        classes = {str(code): [code] for code in codes if code >= 0}
-    absent = [name for name, listed in classes.items() if not np.isin(listed, found).any()]
+def _choose_fields(facts: dict[Path, TileFacts], wanted: list[str], rule: str) -> list[str]:
+    if rule == "shared":
+        return [name for name in wanted if all(name in tile.fields for tile in facts.values())]
+    for path, tile in facts.items():
+        if missing := " or ".join(name for name in wanted if name not in tile.fields):
+            if rule == "required":
+                raise ValueError(f"{path} has no {missing}")
+            log.warning("%s has no %s, which the network can use: training without, wherever it lacks.", path, missing)
+            break
+    return wanted
+
+
+def _choose_classes(facts: dict[Path, TileFacts], classes: Classes | None) -> Classes:
+    if noise := sorted({code for tile in facts.values() for code in tile.noise_codes}):
+        listing = " and ".join(map(str, noise))
+        log.warning("Points of class %s are left out as noise. To learn such a class, list it in --classes.", listing)
+    found = {code for tile in facts.values() for code in tile.codes}
+    listing = ", ".join(map(str, sorted(found)[:40]))
+    classes = classes or class_per_code(found)
+    absent = [name for name, listed in classes.items() if found.isdisjoint(listed)]
     if len(classes) - len(absent) < 2:
         raise ValueError(
             f"training needs points of at least two of the classes, and the files hold the codes {listing}"
@@ -154,8 +168,17 @@ def _check_classes(classes: Classes | None, found: np.ndarray) -> Classes:
     return parse_classes(classes)
 
 
-def _checksum(arrays: Iterable[np.ndarray]) -> int:
-    checksum = 0
-    for array in arrays:
-        checksum = zlib.crc32(np.ascontiguousarray(array).data, checksum)
-    return checksum
+def _summarize(tile: TileFacts, file: Path, how: Preparation, classes: Classes) -> TileSummary:
+    counts, numbers = list(tile.class_counts.values()), list(map(list(classes).index, tile.class_counts))
+    return TileSummary(file, tile.density, how.fields, tile.training_points, tile.validation_blocks, counts, numbers)
+
+
+def _first_release_arrays(
+    paths: list[Path], how: Preparation, classes: Classes, fields: list[str]
+) -> Iterator[np.ndarray]:
+    """The arrays whose checksum version 0.1 stored. Only its runs pay for reading the files twice more."""
+    for path in paths:
+        yield to_labels(class_codes(read_points(path, how)[0]), classes)
+    for path in paths:
+        scene = make_scene(read_points(path, how)[0], fields, how.units, find_noise=False)
+        yield from (scene.xyz, scene.features)

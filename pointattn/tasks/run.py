@@ -28,6 +28,7 @@ CONFIG, WEIGHTS, CHECKPOINT, HISTORY, CURVES = FILES = (
     "history.csv",
     "curves.png",
 )
+PREPARED_TILES = "pointattn-prepared-tiles"
 SHIPPED_RUNS = {"airborne": Path(__file__).parents[1] / "runs" / "airborne"}
 
 

@@ -9,8 +9,8 @@ from hypothesis import strategies as st
 from pointattn.data import read_cloud, terrain
 from pointattn.data.blocks import MIN_POINTS, block_inputs, partition
 from pointattn.data.scene import HEIGHTS, Scene, fields_of, make_scene
-from pointattn.data.scene_samples import SceneSamples
-from tests.surveys import make_las, village
+from pointattn.data.training_tiles import validation_area
+from tests.surveys import make_las, samples_of, village
 
 FIELDS = ["returns", "intensity", "colour"]
 
@@ -118,24 +118,24 @@ def test_a_block_keeps_survey_precision_and_tames_a_stray_point():
     assert local[2, 2] == 20
 
 
-def test_training_blocks_never_touch_the_validation_area():
+def test_training_blocks_never_touch_the_validation_area(tmp_path):
     xyz, _ = village()
     scene = Scene(xyz, np.zeros((len(xyz), HEIGHTS), np.float16), density=3)
     labels = np.zeros(len(xyz), np.int16)
-    samples = SceneSamples([scene], [labels], [], points=256, density=3, validation=0.1, seed=0)
-    (held_out,) = samples.validation_rows
-    assert len(held_out) == 300
+    held_out = validation_area(scene, labels, 0.1)
+    assert held_out.sum() == 300
     assert np.ptp(xyz[held_out, :2], axis=0).prod() < 0.15 * 30 * 30
-    labels[held_out] = 1
-    assert not any(samples[number]["labels"].any() for number in range(50))
-    assert all(batch["labels"].all() for batch in samples.validation_batches(4))
+    scene.features[held_out] = 100
+    samples = samples_of(scene, labels, tmp_path, density=3, validation=0.1)
+    assert all(samples[number]["features"].max() < 1 for number in range(50))
+    assert torch.cat([batch["features"].flatten() for batch in samples.validation_batches(4)]).min() > 1
 
 
-def test_a_dense_partly_labelled_scene_is_thinned_and_validated():
+def test_a_dense_partly_labelled_scene_is_thinned_and_validated(tmp_path):
     xyz, _ = village(count=27_000)
     scene = Scene(xyz, np.zeros((len(xyz), HEIGHTS), np.float16), density=30)
     labels = np.where(xyz[:, 0] < np.quantile(xyz[:, 0], 0.35), 0, -1).astype(np.int16)
-    samples = SceneSamples([scene], [labels], [], points=256, density=3, validation=0.1, seed=0)
+    samples = samples_of(scene, labels, tmp_path, density=3, validation=0.1)
     assert samples.validation_batches(4)
     areas = [np.ptp(samples[number]["xyz"][:, :2].numpy(), axis=0).prod() for number in range(20)]
     assert 0.7 < np.median(areas) / (256 / 3) < 2.5

@@ -110,13 +110,14 @@ def test_every_command_takes_the_names_of_columns(desk):
         ("predict trained tile.laz --out out/b.laz", "b.laz"),
         ("predict trained tile.laz --out out/b.las", "b.las"),
         ("evaluate trained tile.laz --out out", "errors.png"),
-        ("train tile.laz --out out --steps 1 --points 128 --option width=8", "checkpoint.pt"),
+        ("train few.csv --out out --steps 1 --points 128 --option width=8 --validation 0", "checkpoint.pt"),
     ],
 )
 def test_a_full_disk_is_named_with_the_file_and_leaves_no_part(desk, command, file):
     resource = pytest.importorskip("resource")
+    np.savetxt("few.csv", np.column_stack(village(count=64, side=5)), delimiter=",", header="x,y,z,label")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (5000, limits[1]))
+    resource.setrlimit(resource.RLIMIT_FSIZE, (9000, limits[1]))
     try:
         result = invoke(command)
     finally:

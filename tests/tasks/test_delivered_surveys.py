@@ -9,9 +9,8 @@ from matplotlib.image import imread
 from pointattn import tasks
 from pointattn.data import read_cloud
 from pointattn.data.scene import HEIGHTS, Scene
-from pointattn.data.scene_samples import SceneSamples
 from pointattn.tasks import charts
-from tests.surveys import CLASSES, TINY, in_strips, make_las, village, with_noise, write_las
+from tests.surveys import CLASSES, TINY, in_strips, make_las, samples_of, village, with_noise, write_las
 
 pytestmark = pytest.mark.usefixtures("few_charts")
 XYZ, CODES = village()
@@ -74,10 +73,10 @@ def test_overlapping_strips_are_labelled_as_one_is(tmp_path, run):
 
 
 @pytest.mark.parametrize(("density", "most"), [(3, 0.6), (3000, 0.06)])
-def test_training_sees_layers_whose_heights_agree_with_them(monkeypatch, density, most):
+def test_training_sees_layers_whose_heights_agree_with_them(tmp_path, monkeypatch, density, most):
     monkeypatch.setattr("pointattn.data.scene_samples.TILT", 0)
     plane = Scene(XYZ * (1, 1, 0), np.zeros((len(XYZ), HEIGHTS), np.float16), density)
-    samples = SceneSamples([plane], [0 * CODES], [], points=256, density=density, validation=0, seed=0)
+    samples = samples_of(plane, 0 * CODES, tmp_path, density=density, validation=0)
     blocks = [samples[number] for number in range(40)]
     layered = [block for block in blocks if block["xyz"][:, 2].any()]
     assert 6 < len(layered) < 22
