@@ -200,7 +200,7 @@ def _convolution(device: torch.device, dtype: str, batch: int) -> Iterator[Targe
             yield _target(group, case, TWICE, [SPCONV], mode=mode)
     large, small = (Trial(Case("convolution", 1, points=n, width=32, dtype=dtype)) for n in (1_000_000, 100_000))
     yield Target(group, large, NEAR_LINEAR, (small,))
-    yield Target(group, large, LINEAR_MEMORY)
+    yield _target(group, replace(small.case, width=64), LINEAR_MEMORY)
 
 
 def _networks(half: str) -> Iterator[Target]:
