@@ -1,4 +1,4 @@
-"""The networks of both theses, for classification, semantic segmentation and part segmentation."""
+"""The networks of both theses and Point Transformer V3, for classification and for segmentation."""
 
 from pointattn.models.catalog import NAMES, create, from_dict, options
 from pointattn.models.config import TASKS, NetworkConfig
@@ -6,6 +6,7 @@ from pointattn.models.dtaformer import DTAFormer, DTAFormerConfig
 from pointattn.models.gtn import GTN, GTNConfig
 from pointattn.models.lst import LST, LSTConfig
 from pointattn.models.network import Network
+from pointattn.models.ptv3 import PTv3, PTv3Config
 from pointattn.models.sca import SCA, SCAConfig
 
 __all__ = [
@@ -20,6 +21,8 @@ __all__ = [
     "LSTConfig",
     "Network",
     "NetworkConfig",
+    "PTv3",
+    "PTv3Config",
     "SCAConfig",
     "create",
     "from_dict",

@@ -9,6 +9,7 @@ from pointattn.models.dtaformer import DTAFormer, DTAFormerConfig
 from pointattn.models.gtn import GTN, GTNConfig
 from pointattn.models.lst import LST, LSTConfig
 from pointattn.models.network import Network
+from pointattn.models.ptv3 import PTv3, PTv3Config
 from pointattn.models.sca import SCA, SCAConfig
 
 _NETWORKS: dict[type[NetworkConfig], type[Network]] = {
@@ -16,6 +17,7 @@ _NETWORKS: dict[type[NetworkConfig], type[Network]] = {
     DTAFormerConfig: DTAFormer,
     LSTConfig: LST,
     SCAConfig: SCA,
+    PTv3Config: PTv3,
 }
 _PRESETS: dict[str, tuple[type[NetworkConfig], dict[str, Any]]] = {
     "3dgtn": (GTNConfig, {}),
@@ -24,6 +26,7 @@ _PRESETS: dict[str, tuple[type[NetworkConfig], dict[str, Any]]] = {
     "3dlst": (LSTConfig, {}),
     "sca": (SCAConfig, {}),
     "scaa": (SCAConfig, {"auto_pooling": True}),
+    "ptv3": (PTv3Config, {}),
 }
 _PROBLEM = ("task", "in_features", "num_classes", "num_categories")
 
@@ -39,7 +42,7 @@ def create(
     num_categories: int = 0,
     **options: Any,
 ) -> Network:
-    """Build an untrained network, to be called as `net(xyz, features=None, category=None)`.
+    """Build an untrained network, to be called as `net(xyz, features=None, category=None, packing=None)`.
 
     Args:
         name: one of `NAMES`.

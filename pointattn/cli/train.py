@@ -74,4 +74,4 @@ def _parse_option(text: str) -> tuple[str, Any]:
         values = json.loads(f"[{value.lower().strip('[]()')}]")
     except ValueError:
         return name, value
-    return name, values[0] if len(values) == 1 and name != "tokens" else tuple(values)
+    return name, values[0] if len(values) == 1 and name not in ("tokens", "depths", "multipliers") else tuple(values)

@@ -21,7 +21,13 @@ SMALL_NETWORKS: dict[str, tuple[dict[str, Any], int]] = {
     "3dlst": ({"width": 32, "tokens": (64, 64)}, 1600),
     "sca": ({"width": 32}, 1600),
     "scaa": ({"width": 32}, 1600),
+    "ptv3": (
+        {"depths": (1, 1, 1, 1), "multipliers": (1, 2, 2, 3), "decoder_depth": 1, "attention_from": 3, "mlp_ratio": 2},
+        1000,
+    ),
 }
+# Point Transformer V3's voxels, in units of radius / sqrt(points). Points on a disc lie 1.8 of these apart.
+VOXEL_SIZES = {"classification": 2.0, "part_segmentation": 2.0, "segmentation": 3.0}
 # Blocks that imitate flight strips are harder, and without more steps they would cost accuracy on clean tiles.
 STRIP_STEPS = 1.5
 
@@ -73,6 +79,9 @@ def choose_recipe(name: str, model: str, task: str, options: dict[str, Any], str
     for length in {"steps", "epochs"} & changes.keys():
         if changes[length] is not None:
             check_range(length, changes[length], 1, MAX_STEPS)
+    if model == "ptv3":
+        voxel_size = round(VOXEL_SIZES[task] / math.sqrt(recipe.points), 4)
+        recipe = replace(recipe, options={"voxel_size": voxel_size} | recipe.options)
     return recipe
 
 

@@ -10,7 +10,9 @@ from tests.nn.blocks.support import saved_bytes
 from tests.support import DEVICE
 
 every_variant = pytest.mark.parametrize("variant", VARIANTS)
-every_architecture = pytest.mark.parametrize("variant", ["3dgtn", "dtaformer", "3dlst", "scaa"])
+every_architecture = pytest.mark.parametrize("variant", ["3dgtn", "dtaformer", "3dlst", "scaa", "ptv3"])
+# The number of Point Transformer V3's voxels depends on the data.
+every_fixed_size = pytest.mark.parametrize("variant", [variant for variant in VARIANTS if variant != "ptv3"])
 both_heads = pytest.mark.parametrize("task", ["classification", "part_segmentation"])
 
 
@@ -68,6 +70,9 @@ def test_every_parameter_gets_a_gradient(variant, task):
         ("dtaformer", {"point_attention": False, "channel_attention": False}),
         ("3dlst", {"point_attention": False, "channel_attention": False}),
         ("3dlst", {"stem_levels": 0}),
+        ("ptv3", {"attention": False}),
+        ("ptv3", {"attention_from": 2, "position": "rotary"}),
+        ("ptv3", {"position": "bias"}),
     ],
     ids=str,
 )
@@ -129,7 +134,7 @@ def test_extent_keeps_the_size_of_a_cloud():
 
 @given(st.sampled_from(list(VARIANTS)), st.integers(1, 300), st.integers(0, 3), st.integers(0, 3))
 def test_takes_any_size_and_degenerate_clouds(variant, points, dimensions, levels):
-    net = tiny(variant, **({} if "sca" in variant else {"stem_levels": levels}))
+    net = tiny(variant, **({} if variant in ("sca", "scaa", "ptv3") else {"stem_levels": levels}))
     xyz = torch.randn(1, points, 3, device=DEVICE) * (torch.arange(3, device=DEVICE) < dimensions)
     logits, gradients = step(net, xyz)
     assert logits.shape == (1, points, 3)
@@ -147,7 +152,7 @@ def test_labels_a_hundred_thousand_points(variant):
     assert logits.isfinite().all()
 
 
-@pytest.mark.parametrize("variant", ["3dgtn", "dtaformer", "dtaformer-sum", "3dlst", "3dlst-hard"])
+@pytest.mark.parametrize("variant", ["3dgtn", "dtaformer", "dtaformer-sum", "3dlst", "3dlst-hard", "ptv3"])
 def test_backends_agree_with_the_reference(variant, backend):
     net = tiny(variant).eval()
     arguments = inputs(net, batch=1)
@@ -204,7 +209,7 @@ def test_compiles_as_one_graph_for_any_size(variant, options):
         torch.testing.assert_close([logits, *gradients.values()], [expected, *expected_gradients.values()])
 
 
-@every_variant
+@every_fixed_size
 @both_heads
 def test_inference_reads_no_value_on_the_host(variant, task):
     # A fake tensor holds no values, so anything that would wait for a GPU raises.
@@ -215,7 +220,7 @@ def test_inference_reads_no_value_on_the_host(variant, task):
 
 
 @pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
-@every_variant
+@every_fixed_size
 def test_inference_captures_into_a_cuda_graph(variant):
     net, graph = tiny(variant, "part_segmentation").eval(), torch.cuda.CUDAGraph()
     captured, fresh = inputs(net, points=512), inputs(net, points=512)

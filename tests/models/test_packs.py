@@ -7,7 +7,7 @@ from pointattn import Packing, models
 from tests.models.tiny import VARIANTS, tiny
 from tests.support import DEVICE
 
-ARCHITECTURES = ["3dgtn", "dtaformer", "3dlst", "scaa"]
+ARCHITECTURES = ["3dgtn", "dtaformer", "3dlst", "scaa", "ptv3"]
 
 
 def pack(net, lengths):

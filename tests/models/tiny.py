@@ -14,6 +14,7 @@ VARIANTS = {
     "3dlst-hard": ("3dlst", {"hard": True}),
     "sca": ("sca", {}),
     "scaa": ("scaa", {}),
+    "ptv3": ("ptv3", {"voxel_size": 0.15, "depths": (1, 1), "decoder_depth": 1, "patch_size": 16, "mlp_ratio": 1}),
 }
 
 
