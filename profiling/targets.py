@@ -78,6 +78,7 @@ def targets_for(device: torch.device) -> list[Target]:
             *_cpu_geometry(device),
             *_searches_by_matrix(device, batch=2),
             *_convolution(device, FP32, batch=1),
+            *_serialized(device, FP32, batch=1, goal=faster(2.5), network_points=100_000),
             *_cpu_layouts(),
             *_first_calls(DEFAULT_WORKLOADS, FP32, cold=10, warm=1),
             *_cpu_small_inputs(device),
@@ -89,6 +90,7 @@ def targets_for(device: torch.device) -> list[Target]:
         *_geometry(device),
         *_searches_by_matrix(device, batch=32),
         *_convolution(device, half, batch=8),
+        *_serialized(device, half, batch=8, goal=LEVEL, network_points=1_000_000),
         *_small_inputs([half, FP32]),
         *_auto(half),
         *_first_calls(ATTENTION_WORKLOADS, half, cold=5),
@@ -203,8 +205,24 @@ def _convolution(device: torch.device, dtype: str, batch: int) -> Iterator[Targe
     yield _target(group, replace(small.case, width=64), LINEAR_MEMORY)
 
 
+def _serialized(device: torch.device, dtype: str, batch: int, goal: Goal, network_points: int) -> Iterator[Target]:
+    """Patch attention against PyTorch's fused attention on the same patches, and how it and its network grow with N."""
+    group = "Point Transformer V3"
+    for (points, width), mode in product(_STAGES[:3], (FORWARD, STEP)):
+        case = Case("serialized", batch, width // 16, points=points, width=16, dtype=dtype)
+        if rivals := [name for name in _rivals(case, device, mode) if name.startswith("sdpa")]:
+            yield _target(group, case, goal, rivals, mode=mode)
+    linear_memory = at_most("memory over that of a tenth", 12, "x", relative("peak_bytes"))._replace(is_timed=False)
+    for case in (
+        _sized("serialized", 1, 1, 0, 1_000_000, 16, dtype),
+        _sized("ptv3", 1, 0, 0, network_points, 0, dtype),
+    ):
+        tenth = Trial(replace(case, points=case.points // 10))
+        yield from (Target(group, Trial(case), growth, (tenth,)) for growth in (NEAR_LINEAR, linear_memory))
+
+
 def _networks(half: str) -> Iterator[Target]:
-    for name in NETWORKS:
+    for name in (name for name in NETWORKS if name != "ptv3"):  # its patches are small enough for the dense formula
         case = Case(name, 16, points=4096, dtype=half)
         for goal in (LEVEL,) if name.startswith("sca") else (TWICE, HALF_MEMORY):
             yield _target("Network training step", case, goal, [COMPILE])

@@ -31,11 +31,14 @@ def _reference() -> str:
 
 
 def _inputs(name: str, make: Inputs) -> list[Any]:
-    return [models.create(name, task="segmentation", in_features=3, num_classes=6), make.xyz()]
+    # A voxel holds about two points at any N. Voxels of one size would hardly grow in number with N.
+    options: dict[str, Any] = {"voxel_size": 2 / make.case.points**0.5} if name == "ptv3" else {}
+    return [models.create(name, task="segmentation", in_features=3, num_classes=6, **options), make.xyz()]
 
 
-def _is_inference_on_gpu(trial: Trial, device: torch.device) -> bool:
-    return on_gpu(trial, device) and trial.mode == FORWARD
+def _can_be_captured(trial: Trial, device: torch.device) -> bool:
+    """A graph cannot hold Point Transformer V3, whose number of voxels depends on the data."""
+    return on_gpu(trial, device) and trial.mode == FORWARD and trial.case.workload != "ptv3"
 
 
 NETWORKS = {
@@ -46,7 +49,7 @@ NETWORKS = {
             OURS: Contender(call_module),
             OURS_COMPILED: Contender(call_module, compiled=True),
             # A graph allocates when it is captured.
-            OURS_GRAPHED: Contender(call_module, applies=_is_inference_on_gpu, graphed=True, weighable=False),
+            OURS_GRAPHED: Contender(call_module, applies=_can_be_captured, graphed=True, weighable=False),
             **formula(call_module, context=dense_attention),
         },
         cpu=Sweep(doublings(10, 12), batch=2),

@@ -14,6 +14,7 @@ from pointattn.profiling.workload import Inputs, Sweep, Workload, doublings, for
 from pointattn.profiling.workloads import formulas
 from pointattn.profiling.workloads.rivals import Run, attention_rivals, flashslice, heads_first, varlen, varlen_rivals
 
+PATCH_SIZE = 1024
 ALL_PAIRS_CPU = Sweep(doublings(8, 11), batch=1, heads=1, width=32)
 ALL_PAIRS_GPU = Sweep(doublings(9, 15), batch=4, heads=4, width=64)
 TOKENS_CPU = Sweep(doublings(9, 15, 2), batch=1, heads=1, queries=64, width=32)
@@ -56,6 +57,30 @@ def _as_pack(attend: Run) -> Run:
 
 def _as_batch(attend: Run) -> Run:
     return lambda q, k, v, packing: attend(q, k, v)
+
+
+def _serialized_inputs(make: Inputs) -> list[Any]:
+    return [*_qkv(make), F.serialize(F.voxel_grid(make.xyz(), 2**-10), "hilbert")]
+
+
+def _serialized(q: Tensor, k: Tensor, v: Tensor, order: Tensor) -> Tensor:
+    return F.patch_attention(q, k, v, order, PATCH_SIZE)
+
+
+def _in_patches(attend: Run) -> Run:
+    """Gathers equal patches, of which the last overlaps the one before, and attends to them as a batch."""
+
+    def run(q: Tensor, k: Tensor, v: Tensor, order: Tensor) -> Tensor:
+        batch, points = order.shape
+        size, clouds = min(points, PATCH_SIZE), torch.arange(batch, device=q.device)[:, None]
+        whole = (points - 1) // size * size
+        padded, rank = torch.cat([order[:, :whole], order[:, -size:]], 1), torch.arange(points, device=q.device)
+        rows = (padded + clouds * points).flatten()
+        out = attend(*(x.flatten(0, 1).index_select(0, rows).unflatten(0, (-1, size)) for x in (q, k, v)))
+        places = torch.where(rank < whole, rank, rank + (whole + size - points)) + clouds * (whole + size)
+        return out.flatten(0, 1).index_select(0, places.scatter(1, order, places).flatten()).view(v.shape)
+
+    return run
 
 
 def _wca(
@@ -118,6 +143,14 @@ OPERATORS = {
         cpu=Sweep(doublings(6, 10, 2), batch=16, heads=4, width=16),
         gpu=Sweep(doublings(6, 10, 2), batch=100, heads=4, width=16),
         packs=False,
+    ),
+    "serialized": Workload(
+        "Patch attention along a space-filling curve",
+        _serialized_inputs,
+        ours(_serialized) | attention_rivals(bias=False, around=_in_patches, arrange=list),
+        Sweep(doublings(11, 15, 2), batch=1, heads=2, width=16),
+        Sweep(doublings(12, 18, 2), batch=4, heads=4, width=16),
+        flops=lambda case: 4 * case.batch * case.heads * case.points * min(case.points, PATCH_SIZE) * case.width,
     ),
     "point-bias": _among_points(
         "Point-wise attention with position bias",

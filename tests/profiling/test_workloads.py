@@ -138,6 +138,12 @@ def test_fpsample_takes_the_farthest_point_every_time(packed):
         assert torch.equal(nearest.argmax(0)[:-1], index[1:])
 
 
+@pytest.mark.parametrize("points", [64, 70])
+def test_the_rivals_of_patch_attention_cut_the_same_patches(points, monkeypatch):
+    monkeypatch.setattr("pointattn.profiling.workloads.operators.PATCH_SIZE", 32)
+    assert error(Trial(small("serialized", points=points))) < 2e-5
+
+
 def test_a_wrong_gradient_shows_in_the_error():
     trial = Trial(small("point-bias"))
     with prepared(trial, SITE) as call:
