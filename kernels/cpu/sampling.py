@@ -61,8 +61,9 @@ class Call(NamedTuple):
 def farthest_point_sample(
     xyz: Tensor, bounds: Tensor | None, longest: int, start: int | Tensor, index: Tensor, sample_bounds: Tensor | None
 ) -> None:
-    starts = (0, start) if isinstance(start, Tensor) else (start, None)
-    call = Call(as_batch(xyz), bounds, *starts, index if sample_bounds is None else index.unsqueeze(0), sample_bounds)
+    first, starts = (0, start) if isinstance(start, Tensor) else (start, None)
+    picks = index if sample_bounds is None else index.unsqueeze(0)
+    call = Call(as_batch(xyz), bounds, first, starts, picks, sample_bounds)
     kernel = _sample_float32 if xyz.dtype == torch.float32 else _sample_float64
     is_one_cloud = xyz.numel() == 3 * longest
     kernel(call, 0 if is_one_cloud else 20 * xyz.numel() + 300 * index.numel())

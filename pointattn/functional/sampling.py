@@ -48,7 +48,7 @@ def farthest_point_sample(
     if (count is None) == (ratio is None):
         raise TypeError(f"give either count or ratio; got {'neither' if count is None else 'both'}")
     if ratio is not None and packing is None and isinstance(ratio, (Real, torch.SymFloat)):
-        _check_ratio(ratio, ratio)
+        _check_ratio(float(ratio), float(ratio))
         count = math.ceil(xyz.shape[1] * float(ratio) * _ALMOST_ONE)
     elif ratio is not None:
         count = sample_packing(packing or Packing.from_lengths([xyz.shape[1]] * xyz.shape[0]), ratio)

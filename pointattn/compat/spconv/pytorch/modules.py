@@ -42,8 +42,10 @@ class SparseSequential(SparseModule):
 
     def add(self, module: nn.Module, name: str | None = None) -> None:
         """Appends a layer, which by default is named after its position."""
-        if name is None and (name := str(len(self))) in self._modules:
-            raise KeyError(f"a layer already has the name {name!r}")
+        if name is None:
+            name = str(len(self))
+            if name in self._modules:
+                raise KeyError(f"a layer already has the name {name!r}")
         self.add_module(name, module)
 
     def __len__(self) -> int:
