@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from pointattn.packing import Packing
-from pointattn.torch_internals import has_hooks
+from pointattn.torch_internals import has_hooks, is_exporting_to_onnx, is_free
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _PLAIN_LAYERS = (nn.Linear, nn.Conv1d, nn.BatchNorm1d, nn.ReLU)
@@ -61,6 +61,11 @@ def check_clouds(name: str, tensor: Tensor, packing: Packing | None, *trailing: 
             f"the packing of {name} must be a Packing, from Packing.from_lengths, from_offset, from_batch or "
             f"from_cu_seqlens; got {type(packing).__name__}"
         )
+    if torch.compiler.is_exporting() and is_exporting_to_onnx():
+        raise NotImplementedError(
+            f"{name} is packed, and ONNX would fix the sizes of its clouds. Export with a dense batch, whose size can "
+            "stay free too"
+        )
     check_shape(f"{name}, being packed,", tensor, ("total", *trailing))
     if not packing.covers(tensor.shape[0]):
         raise ValueError(
@@ -81,6 +86,12 @@ def check_queries(
     if query_clouds != clouds:
         raise ValueError(f"{name} must hold as many clouds as the points do, {clouds}; got {query_clouds}")
     return query_packing
+
+
+def check_not_free(points: int, reason: str) -> None:
+    """For layers that take one number of points. ONNX's exporter would fix a free number without a word."""
+    if torch.compiler.is_exporting() and is_exporting_to_onnx() and is_free(points):
+        raise ValueError(f"the number of points cannot stay free: {reason}")
 
 
 def autocast_features(**features: Tensor) -> list[Tensor]:

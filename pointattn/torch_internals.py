@@ -156,6 +156,31 @@ def is_certain(condition: Any) -> bool:
     return statically_known_true(condition)
 
 
+def is_violated(condition: Any, rule: str) -> bool:
+    """Whether sizes fail a condition. If `torch.export` has left them free, the program asserts it on each run."""
+    if not torch.compiler.is_exporting() or not is_free(condition):
+        return not condition
+    assert_on_device(torch.scalar_tensor(condition, dtype=torch.bool, device="cpu"), rule)
+    return False
+
+
+def is_free(size: Any) -> bool:
+    """Whether a traced size, or a condition on such sizes, can take more than one value."""
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    return not has_static_value(size)
+
+
+def is_exporting_to_onnx() -> bool:
+    """Whether `torch.onnx.export` is tracing this call."""
+    if not torch.compiler.is_exporting():
+        return torch.jit.is_tracing() and torch.onnx.is_in_onnx_export()
+    # The public function answers False in the exporter's second attempt, which is strict.
+    from torch.onnx._internal.exporter import _flags
+
+    return _flags._is_onnx_exporting
+
+
 def assert_on_device(condition: Tensor, message: str) -> None:
     """An assertion that compiles, and does not wait for a GPU."""
     torch._assert_async(condition, message)

@@ -1,4 +1,4 @@
-"""Every module and drop-in layer at a tiny size, with inputs of any number of points."""
+"""Every module, block and drop-in layer at a tiny size, with inputs of any number of points."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 
 from pointattn import compat, nn
+from pointattn import functional as F
 from tests.nn.variants.support import trained
 from tests.support import DEVICE
 
@@ -36,6 +37,34 @@ class InTwoClouds(torch.nn.Module):
         return self.layer([xyz, x, torch.arange(2, device=x.device) * (x.shape[0] - 2) + 2])
 
 
+class Chain(torch.nn.Module):
+    """`call(*layers, *inputs)`, for layers that need one another or more than tensors."""
+
+    def __init__(self, call, *layers):
+        super().__init__()
+        self.call, self.layers = call, torch.nn.ModuleList(layers)
+
+    def forward(self, *inputs):
+        return self.call(*self.layers, *inputs)
+
+
+def chain(call, *creators, shapes=None):
+    return Layer(lambda: Chain(call, *(create() for create in creators)), shapes or (X, XYZ))
+
+
+def dynamic_tokens(select, aggregate, reconstruct, x, xyz):
+    return reconstruct(x, *aggregate(select(x, 2), x, xyz))
+
+
+def supertokens(optimize, enhance, upsample, x):
+    tokens, assignment = optimize(x)
+    return upsample(x, enhance(tokens), assignment)
+
+
+def down_and_up(aggregate, propagate, x, xyz):
+    return propagate(*aggregate(x, xyz), x, xyz)
+
+
 X, XYZ = ("batch", "points", DIM), ("batch", "points", 3)
 CROSS = ("batch", "tokens", DIM), X, ("batch", "points"), ("batch", "tokens", 3), XYZ
 LAYERS = {
@@ -58,6 +87,43 @@ LAYERS = {
     "SA_Layer": Layer(lambda: compat.SA_Layer(DIM), (("batch", DIM, "points"),)),
     "XCA": Layer(lambda: compat.XCA(DIM, 2)),
     "Physics_Attention_Irregular_Mesh": Layer(lambda: compat.Physics_Attention_Irregular_Mesh(DIM, 2, 4, slice_num=3)),
+    "Physics_Attention_Structured_Mesh_2D": Layer(
+        lambda: compat.Physics_Attention_Structured_Mesh_2D(DIM, 2, 4, slice_num=3),
+        (("batch", "points", "tokens", DIM),),
+    ),
+    "Physics_Attention_Structured_Mesh_3D": Layer(
+        lambda: compat.Physics_Attention_Structured_Mesh_3D(DIM, 2, 4, slice_num=3),
+        (("batch", "points", "tokens", 2, DIM),),
+    ),
+    "SubmanifoldConv3d": chain(
+        lambda conv, x, xyz: conv(x, xyz.floor().int()) + xyz, lambda: nn.SubmanifoldConv3d(DIM, 3)
+    ),
+    "GlobalFeatureLearning": Layer(lambda: nn.GlobalFeatureLearning(DIM, 2), (X, XYZ)),
+    "dynamic tokens": chain(
+        dynamic_tokens, lambda: nn.TokenSparsification(DIM), lambda: nn.TokenAggregation(DIM), nn.TokenReconstruction
+    ),
+    "supertokens": chain(
+        supertokens,
+        lambda: nn.SupertokenOptimization(DIM, 3),
+        lambda: nn.DeepFeatureEnhancement(DIM, 2),
+        lambda: nn.SupertokenUpsampling(DIM),
+        shapes=(X,),
+    ),
+    "patches": chain(
+        lambda attend, weigh, pool, x, xyz: pool(weigh(x, attend(x, xyz))) + xyz.mean(),
+        lambda: nn.PatchAttention(DIM, 8),
+        nn.PatchWeighting,
+        lambda: nn.AutoPooling(DIM),
+    ),
+    "EdgeConvolution": chain(
+        lambda edges, x, xyz: edges(x, xyz, F.knn(xyz, xyz, 4).index), lambda: nn.EdgeConvolution(DIM, DIM)
+    ),
+    "down and up": chain(
+        down_and_up,
+        lambda: nn.LocalFeatureAggregation(DIM, (DIM,), (1.5,), (4,), layers=2),
+        lambda: nn.FeaturePropagation(DIM, DIM, DIM),
+    ),
+    "chamfer_distance": chain(F.chamfer_distance, shapes=(XYZ, ("batch", "tokens", 3))),
     "PointTransformerLayer": Layer(lambda: InTwoClouds("first"), (("points", DIM), ("points", 3))),
     "PointTransformerLayer, zeros": Layer(lambda: InTwoClouds("zeros"), (("points", DIM), ("points", 3))),
 }

@@ -10,6 +10,7 @@ from pointattn import functional as F
 from pointattn.backend import current_backend, use_backend
 from pointattn.checks import check_shape
 from pointattn.nn.variants.vector import VectorAttention
+from pointattn.ops import geometry_formulas
 from pointattn.ops.operator import Operator
 from pointattn.packing import Packing
 
@@ -51,7 +52,7 @@ class PointTransformerLayer(VectorAttention):
             check_shape("offset", offset, ("clouds",))
             index = _KNN_BY_OFFSET(xyz.detach(), offset, self.nsample, current_backend())
         missing = index < 0
-        index = torch.where(missing, torch.arange(len(x), device=x.device)[:, None], index)
+        index = torch.where(missing, torch.arange(x.shape[0], device=x.device)[:, None], index)
         if self.padding == "zeros":
             return self._attend(x, xyz, index, blank=missing)
         # A point with spare slots has its whole cloud for neighbours, so the least of them is the cloud's first.
@@ -64,4 +65,8 @@ def knn_by_offset(xyz: Tensor, offset: Tensor, k: int, backend: str) -> Tensor:
         return F.knn(xyz, xyz, k, packing=Packing.from_offset(offset)).index
 
 
-_KNN_BY_OFFSET = Operator(knn_by_offset, lambda xyz, _, k, __: xyz.new_empty(xyz.shape[0], k, dtype=torch.int64))
+_KNN_BY_OFFSET = Operator(
+    knn_by_offset,
+    lambda xyz, _, k, __: xyz.new_empty(xyz.shape[0], k, dtype=torch.int64),
+    formula=geometry_formulas.knn_by_offset,
+)

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributed import ProcessGroup
 
 from pointattn import functional as F
-from pointattn.checks import are_plain, autocast_features, check_clouds, check_shape
+from pointattn.checks import are_plain, autocast_features, check_clouds, check_not_free, check_shape
 from pointattn.functional.arguments import batched, read_pooling, unbatched
 from pointattn.functional.parts import shared_dropout
 from pointattn.functional.supertokens import pool
@@ -144,6 +144,7 @@ class _StructuredMesh(_PhysicsAttention):
 
     def _as_mesh(self, x: Tensor) -> Tensor:
         size = [getattr(self, axis) for axis in self._AXES]
+        check_not_free(x.shape[1], f"pass x as (batch, {', '.join(self._AXES)}, {self.dim}) and free those axes")
         if x.shape[1] != math.prod(size):
             raise ValueError(
                 f"x has {x.shape[1]} points, but the layer's mesh has {' x '.join(map(str, size))}. For a mesh of "

@@ -21,6 +21,7 @@ from pointattn.packing import Packing
 from pointattn.reference import channel as reference
 from pointattn.reference.per_cloud import by_cloud, join
 from pointattn.scores import sum_dtype
+from pointattn.torch_internals import is_certain
 
 # The Gram form trades three products over the points for three of channels x channels in every cloud, in float32
 # and in more launches. It needs clouds this many times longer than wide, and this many elements in all.
@@ -167,8 +168,9 @@ def _mixing_weights(
 
 def _gram_form_pays(x: Tensor, clouds: int, qkv: torch.nn.Linear, projection: torch.nn.Linear) -> bool:
     channels = x.shape[-1]
-    least = max(_GRAM_MIN_ASPECT * clouds * channels**2, _GRAM_MIN_ELEMENTS.get(x.device.type, 0), 1)
-    if x.numel() < least or current_backend() == "reference" or not are_plain(qkv, projection):
+    elements, least = x.numel(), _GRAM_MIN_ELEMENTS.get(x.device.type) or 1
+    is_small = is_certain((elements < _GRAM_MIN_ASPECT * clouds * channels**2) | (elements < least))
+    if is_small or current_backend() == "reference" or not are_plain(qkv, projection):
         return False
     return qkv.weight.shape == (3 * channels, channels) and projection.weight.shape == (channels, channels)
 

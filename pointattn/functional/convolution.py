@@ -13,6 +13,7 @@ from pointattn.neighbor_table import NeighborTable
 from pointattn.ops.convolution import NEIGHBOR_TABLE, SUBMANIFOLD_CONV
 from pointattn.packing import Packing
 from pointattn.reference import convolution as reference
+from pointattn.torch_internals import is_violated
 
 
 def neighbor_table(
@@ -46,7 +47,7 @@ def table_of_labelled_voxels(
     """`neighbor_table` for clouds whose points may be interleaved. `cloud` numbers the cloud of each point."""
     if grid.is_floating_point() or grid.is_complex() or grid.dtype == torch.bool:
         raise TypeError(f"grid must hold integers, such as (xyz / voxel_size).floor().int(); got {grid.dtype}")
-    if cloud.numel() > MAX_POINTS:
+    if is_violated(cloud.numel() <= MAX_POINTS, "the clouds hold too many points"):
         raise ValueError(f"grid may hold {MAX_POINTS:,} points in all its clouds; got {cloud.numel():,}")
     size, spacing = read_kernel_size(kernel_size), read_axes("dilation", dilation)
     table = NeighborTable(*NEIGHBOR_TABLE(grid.flatten(0, -2), cloud.flatten(), size, spacing, current_backend()))

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from pointattn.checks import check_clouds, check_float, check_queries
 from pointattn.packing import Packing
+from pointattn.torch_internals import is_violated
 
 # The searches number the rows of a batch in 32 bits.
 MAX_POINTS = 10**9
@@ -29,7 +30,7 @@ def read_coordinates(name: str, xyz: Tensor, other: Tensor, device: torch.device
     dims, dtype = xyz.shape[-1], torch.float64 if torch.float64 in (xyz.dtype, other.dtype) else torch.float32
     if dims == 0:
         raise ValueError(f"{name} must have at least one dimension on its last axis; got {tuple(xyz.shape)}")
-    if xyz.numel() > dims * MAX_POINTS:
+    if is_violated(xyz.numel() <= dims * MAX_POINTS, "the clouds hold too many points"):
         raise ValueError(f"{name} may hold {MAX_POINTS:,} points in all its clouds; got {xyz.numel() // dims:,}")
     if xyz.dtype != dtype:  # `to` takes a microsecond to do nothing
         xyz = xyz.to(dtype)

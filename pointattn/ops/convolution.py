@@ -13,6 +13,7 @@ from pointattn import torch_internals as internals
 from pointattn.backend import implementation
 from pointattn.neighbor_table import NeighborTable
 from pointattn.ops.operator import Operator
+from pointattn.reference import convolution as reference
 
 _TOO_WIDE = (
     "grid spans too many voxels: the number of clouds times its extents along x, y and z must stay below 2^62. "
@@ -45,7 +46,7 @@ def _number_voxels(grid: Tensor, cloud: Tensor, size: list[int], dilation: list[
     # A margin of empty voxels keeps a step off one end of an axis from arriving at the other.
     extents = high - low + (1 + max(reaches))
     fits = (extents.float().prod() < 2.0**62) & (extents > max(reaches)).all()
-    if not grid.is_cpu:
+    if not grid.is_cpu or torch.compiler.is_compiling():
         internals.assert_on_device(fits, _TOO_WIDE)
     elif not fits:
         raise ValueError(_TOO_WIDE)
@@ -160,7 +161,27 @@ def _weight_gradient_backward(ctx: Any, weight: Tensor) -> tuple[Tensor | None, 
     )
 
 
-NEIGHBOR_TABLE = Operator(neighbor_table, _empty_table)
-SUBMANIFOLD_CONV = Operator(submanifold_conv, _empty_output, _save, _conv_backward)
+def _plain_table(grid: Tensor, cloud: Tensor, size: list[int], dilation: list[int], _: str) -> tuple[Tensor, ...]:
+    """`neighbor_table` in operations that ONNX has. In place of a search, it sorts the wanted keys among the keys."""
+    keys, steps = _number_voxels(grid, cloud, size, dilation)
+    keys, rows = keys.sort()  # ONNX's sort is stable
+    wanted = keys + steps.flatten()[:, None]
+    merged = torch.cat([wanted.flatten(), keys]).argsort()
+    keys_below = torch.zeros_like(merged).scatter(0, merged, (merged >= wanted.numel()).long().cumsum(0))
+    found = keys_below.gather(0, torch.arange(wanted.numel(), device=grid.device)).view_as(wanted) % keys.shape[0]
+    is_centre = torch.arange(steps.numel(), device=grid.device)[:, None] == steps.numel() // 2
+    sources = torch.where(is_centre, rows, torch.where(keys[found] == wanted, rows[found], -1))
+    repeats = keys == torch.cat([keys[:1] - 1, keys])[:-1]
+    rank = rows.argsort()
+    is_first, next_duplicate = ~repeats[rank], torch.where(repeats, rows, -1).roll(-1, 0)[rank].int()
+    return sources.int().unflatten(0, size), rows.int(), is_first, next_duplicate
+
+
+def _plain_conv(x: Tensor, weight: Tensor, bias: Tensor | None, *others: Any) -> Tensor:
+    return reference.submanifold_conv(x, weight, bias, NeighborTable(*others[:-1]).neighbors())
+
+
+NEIGHBOR_TABLE = Operator(neighbor_table, _empty_table, formula=_plain_table)
+SUBMANIFOLD_CONV = Operator(submanifold_conv, _empty_output, _save, _conv_backward, formula=_plain_conv)
 INPUT_GRADIENT = Operator(submanifold_input_gradient, _empty_input, _save, _input_gradient_backward)
 WEIGHT_GRADIENT = Operator(submanifold_weight_gradient, _empty_weight, _save, _weight_gradient_backward)

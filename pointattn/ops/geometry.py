@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pointattn.backend import implementation, resolve_backend
 from pointattn.interfaces import Backend
+from pointattn.ops import geometry_formulas as formulas
 from pointattn.ops.operator import Operator
 
 
@@ -114,6 +115,6 @@ def _empty_nearest(xyz: Tensor, *arguments: Any) -> tuple[Tensor, Tensor]:
     return index, torch.empty_like(index, dtype=xyz.dtype)
 
 
-FARTHEST_POINT_SAMPLE = Operator(farthest_point_sample, _empty_samples)
-KNN = Operator(knn, _empty_nearest)
-BALL_QUERY = Operator(ball_query, _empty_neighbors)
+FARTHEST_POINT_SAMPLE = Operator(farthest_point_sample, _empty_samples, formula=formulas.farthest_point_sample)
+KNN = Operator(knn, _empty_nearest, formula=formulas.knn)
+BALL_QUERY = Operator(ball_query, _empty_neighbors, formula=formulas.ball_query)

@@ -96,7 +96,7 @@ class Operator:
             return self.run(*arguments)
 
     def _run_traced(self, arguments: tuple[Any, ...]) -> Any:
-        if is_exporting_to_onnx():
+        if internals.is_exporting_to_onnx():
             return self._run_formula("ONNX", arguments)
         return self._changeable(self.registered(*arguments))
 
@@ -141,11 +141,6 @@ class Operator:
             for item in range(info.batch_size)
         ]
         return internals.tree_map(lambda *results: torch.stack(results), *calls), 0
-
-
-def is_exporting_to_onnx() -> bool:
-    """Whether `torch.onnx.export` is tracing this call."""
-    return (torch.compiler.is_exporting() or torch.jit.is_tracing()) and torch.onnx.is_in_onnx_export()
 
 
 def may_need_gradient(tensor: Tensor) -> bool:

@@ -17,7 +17,7 @@ def farthest_point_sample(xyz: Tensor, counts: list[int], starts: list[int], pac
         pick = torch.tensor([start], device=xyz.device)
         for _ in range(count):
             picks.append(first + pick)
-            nearest = torch.minimum(nearest, _squared_distances(points, points[pick])[0])
+            nearest = torch.minimum(nearest, squared_distances(points, points[pick])[0])
             nearest[pick] = -2
             pick = nearest.argmax(0, keepdim=True)
     return torch.cat(picks)
@@ -52,7 +52,7 @@ def chamfer_distance(
 
 def group(features: Tensor, index: Tensor) -> Tensor:
     """(batch, points, channels) at (batch, queries, k) gives (batch, queries, k, channels). Index -1 gives 0."""
-    cloud = torch.arange(len(features), device=features.device)[:, None, None]
+    cloud = torch.arange(features.shape[0], device=features.device)[:, None, None]
     return pad(features, (0, 0, 0, 1))[cloud, index]
 
 
@@ -81,15 +81,15 @@ def _lowest(
     """For each query the k points of lowest finite cost, ties to the lowest index, then -1."""
     rows = [xyz.new_empty(0, k, dtype=torch.int64)]
     for (first, points), (_, centres) in zip(_clouds(xyz, packing), _clouds(queries, query_packing), strict=True):
-        cost = pad(cost_of(_squared_distances(points, centres)), (0, k), value=torch.inf)
+        cost = pad(cost_of(squared_distances(points, centres)), (0, k), value=torch.inf)
         cost, index = cost.sort(stable=True)
         rows.append(torch.where(cost[:, :k].isfinite(), first + index[:, :k], -1))
     return torch.cat(rows).view(*queries.shape[:-1], k)
 
 
-def _squared_distances(points: Tensor, centres: Tensor) -> Tensor:
-    """(centres, points). Whatever is not finite is infinitely far from everything."""
-    squared = (centres[:, None] - points[None]).square().sum(-1)
+def squared_distances(points: Tensor, centres: Tensor) -> Tensor:
+    """(..., centres, points). Whatever is not finite is infinitely far from everything."""
+    squared = (centres[..., :, None, :] - points[..., None, :, :]).square().sum(-1)
     return squared.masked_fill(squared.isnan(), torch.inf)
 
 

@@ -12,7 +12,7 @@ from pointattn.nn.blocks.cloudwise import cloud_argsort, cloud_mean, first_point
 from pointattn.nn.blocks.layers import LinearNormReLU, at_least_float32, check_positive, take_points
 from pointattn.ops.linear import apply_linear
 from pointattn.packing import Packing
-from pointattn.torch_internals import assert_on_device
+from pointattn.torch_internals import assert_on_device, is_violated
 
 NORMALIZATIONS = ("softmax", "sum")
 # Noise of a fixed size drowns the scores. Training then sees an even sample, and evaluation the extremes.
@@ -159,7 +159,7 @@ def _check_count(count: int | Packing, x: Tensor, packing: Packing | None) -> No
         assert_on_device((packing.bounds_on(x.device).diff() >= count).all(), rule)
         return
     fewest = x.shape[1] if packing is None else int(packing.lengths.min())
-    if not 0 < count <= fewest:
+    if is_violated((count > 0) & (count <= fewest), rule):
         raise ValueError(f"{rule}, {fewest}; got {count}")
 
 

@@ -26,9 +26,9 @@ def in_chunks(
         elements: of a chunk's (centres, neighbours, channels).
         may_draw: whether `function` may draw random numbers, which backward must then draw again.
     """
-    if torch.compiler.is_compiling():  # a traced loop would recompile for every N
+    if torch.compiler.is_compiling() and not torch.compiler.is_exporting():  # a traced loop would fix N
         return checkpoint(function, table, index, *per_centre, use_reentrant=False)
-    if is_transformed():  # torch.func cannot checkpoint
+    if torch.compiler.is_exporting() or is_transformed():  # neither can checkpoint
         return function(table, index, *per_centre)
     # Each chunk makes a gradient as large as the table, so smaller chunks than that would cost quadratic time.
     step = max(1, max(elements, 2 * table.numel()) // max(1, index[..., :1, :].numel() * table.shape[-1]))

@@ -17,6 +17,7 @@ from pointattn.nn.blocks.cloudwise import (
 )
 from pointattn.nn.blocks.layers import at_least_float32
 from pointattn.packing import Packing
+from pointattn.torch_internals import is_exporting_to_onnx
 
 # A height is a product of a coordinate and a slope. Their bits add up to what int64 can hold of three such products.
 _MEAN_BITS, _COORDINATE_BITS, _SLOPE_BITS = 60, 40, 18
@@ -67,6 +68,9 @@ def shuffled_order(xyz: Tensor, packing: Packing | None = None) -> Tensor:
 def _power_of_two_below(x: Tensor) -> Tensor:
     """Dividing by a power of two is exact. The distance from a float to the next is one."""
     x = x.clamp(min=1e-18)
+    if is_exporting_to_onnx():  # ONNX lacks nextafter. A rounded logarithm gives the power or the next one up.
+        power = torch.pow(2.0, x.log2().round())
+        return torch.where(power > x, power / 2, power)
     return (x.nextafter(2 * x) - x) / torch.finfo(x.dtype).eps
 
 

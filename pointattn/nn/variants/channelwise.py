@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from pointattn.checks import are_plain, check_clouds, check_float, check_shape
+from pointattn.checks import are_plain, check_clouds, check_float, check_not_free, check_shape
 from pointattn.nn.attention import ChannelAttention, PointAttention
 from pointattn.nn.blocks.fixed_point import centre_clouds
 from pointattn.nn.blocks.layers import at_least_float32, check_positive, project_coordinates
@@ -44,6 +44,8 @@ class ChannelAffinityAttention(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         """(batch, points, dim) in and out."""
+        check_shape("x", x, ("batch", "points", self.dim))
+        check_not_free(x.shape[1], f"ChannelAffinityAttention has weights for each of its {self.points} points")
         check_shape("x", x, ("batch", self.points, self.dim))
         q, k = self.qk(x.mT).chunk(2, dim=2)
         v = self.v(x)

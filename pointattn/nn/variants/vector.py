@@ -1,5 +1,6 @@
 """Point Transformer's vector attention. An edge joins a point to one of its neighbours."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -15,6 +16,7 @@ from pointattn.nn.blocks.layers import at_least_float32, check_positive, normali
 from pointattn.ops.grouping import NEIGHBOR_SUM
 from pointattn.ops.linear import apply_linear
 from pointattn.packing import Packing
+from pointattn.torch_internals import is_certain
 
 # Below this many elements the edges stay in a CPU's cache, or cost a GPU less than the launches that would avoid them.
 _CPU_SMALL, _GPU_SMALL = 2**21, 2**24
@@ -52,7 +54,7 @@ class VectorAttention(nn.Module):
         check_clouds("x", x, packing, self.dim)
         self._check_coordinates(xyz, x)
         found = F.knn(xyz.detach(), xyz.detach(), self.neighbors, packing=packing).index
-        rows = torch.arange(x.shape[:-1].numel(), device=x.device).view(*x.shape[:-1], 1)
+        rows = torch.arange(math.prod(x.shape[:-1]), device=x.device).view(*x.shape[:-1], 1)
         missing = found < 0
         index = torch.where(missing, rows, found + rows[:, :1] if packing is None else found).flatten(0, -2)
         out = self._attend(x.flatten(0, -2), xyz.flatten(0, -2), index, masked=missing.flatten(0, -2))
@@ -71,7 +73,7 @@ class VectorAttention(nn.Module):
         xyz = at_least_float32(xyz)
         offsets = (_gather(xyz, index) - xyz[:, None]).to(q.dtype)
         if blank is not None:
-            k, v, index = pad(k, (0, 0, 0, 1)), pad(v, (0, 0, 0, 1)), index.masked_fill(blank, len(x))
+            k, v, index = pad(k, (0, 0, 0, 1)), pad(v, (0, 0, 0, 1)), index.masked_fill(blank, x.shape[0])
             offsets = offsets.masked_fill(blank[..., None], 0)
         sequences: Any = self.linear_p, self.linear_w
         (*embed, widen), (norm, rectify, narrow, *finish) = sequences
@@ -81,7 +83,7 @@ class VectorAttention(nn.Module):
             logits = _on_edges(finish, logits)
             return (logits if masked is None else logits.masked_fill(masked[..., None], -torch.inf)).softmax(1)
 
-        keeps_edges = index.numel() * q.shape[1] <= _small_size(q) or current_backend() == "reference"
+        keeps_edges = is_certain(index.numel() * q.shape[1] <= _small_size(q)) or current_backend() == "reference"
         if keeps_edges or not are_plain(widen, norm, rectify, narrow):
             position = widen(hidden)
             # Subtracting q would negate every edge's gradient.
@@ -144,7 +146,7 @@ def _normalised_terms(
         mean, variance = _edge_statistics(k, q, weight, at_least_float32(hidden), index)
         mean = mean + bias
         with torch.no_grad():  # two rows with the same mean and unbiased variance let `norm` track them itself
-            deviation = (variance * (index.numel() / max(index.numel() - 1, 1) / 2)).sqrt()
+            deviation = (variance * (index.numel() / torch.sym_max(index.numel() - 1, 1) / 2)).sqrt()
             norm(torch.stack([mean - deviation, mean + deviation]).to(norm.weight.dtype))
     gain = norm.weight * (variance.to(k.dtype) + norm.eps).rsqrt()
     shift = torch.addcmul(norm.bias, bias - mean, gain)
@@ -157,7 +159,7 @@ def _edge_statistics(k: Tensor, q: Tensor, weight: Tensor, hidden: Tensor, index
     hidden = hidden - hidden_mean
     # For each key: the summed hidden units of the edges that read it, and their number.
     ends, counted = index.flatten(), pad(hidden, (0, 1), value=1.0).flatten(0, 1)
-    incoming = k.new_zeros(len(k), counted.shape[1])
+    incoming = k.new_zeros(k.shape[0], counted.shape[1])
     # Each is the one that adds in a fixed order on that device.
     incoming = incoming.index_add(0, ends, counted) if k.is_cpu else incoming.index_put((ends,), counted, True)
     incoming, uses = incoming[:, :-1], incoming[:, -1].detach()
