@@ -168,7 +168,8 @@ def _plain_table(grid: Tensor, cloud: Tensor, size: list[int], dilation: list[in
     wanted = keys + steps.flatten()[:, None]
     merged = torch.cat([wanted.flatten(), keys]).argsort()
     keys_below = torch.zeros_like(merged).scatter(0, merged, (merged >= wanted.numel()).long().cumsum(0))
-    found = keys_below.gather(0, torch.arange(wanted.numel(), device=grid.device)).view_as(wanted) % keys.shape[0]
+    found = keys_below.gather(0, torch.arange(wanted.numel(), device=grid.device)).view_as(wanted)
+    found = found.masked_fill(found == keys.shape[0], 0)
     is_centre = torch.arange(steps.numel(), device=grid.device)[:, None] == steps.numel() // 2
     sources = torch.where(is_centre, rows, torch.where(keys[found] == wanted, rows[found], -1))
     repeats = keys == torch.cat([keys[:1] - 1, keys])[:-1]
