@@ -164,6 +164,18 @@ def is_violated(condition: Any, rule: str) -> bool:
     return False
 
 
+def opaque_size(size: Any) -> Any:
+    """A positive size computed from others, whose formula `torch.export` is to forget.
+
+    PyTorch would otherwise assume that it is not 1, and refuse to leave the input free unless it can prove that.
+    """
+    if not torch.compiler.is_exporting() or is_exporting_to_onnx() or not is_free(size):
+        return size
+    opaque = torch.scalar_tensor(size, dtype=torch.int64, device="cpu").item()
+    torch._check(opaque >= 1)
+    return opaque
+
+
 def is_free(size: Any) -> bool:
     """Whether a traced size, or a condition on such sizes, can take more than one value."""
     from torch.fx.experimental.symbolic_shapes import has_static_value

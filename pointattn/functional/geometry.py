@@ -173,7 +173,10 @@ def group(features: Tensor, index: Tensor) -> Tensor:
     rows = index.long()
     if features.ndim == 3:
         rows = rows + points * torch.arange(index.shape[0], device=index.device).view(-1, *[1] * (index.ndim - 1))
-    rows = torch.where((index >= 0) & (index < points), rows, zeros + (index != -1)).flatten()
+    is_wrong = index != -1
+    if torch.compiler.is_exporting():  # ONNX's exporter cannot add a free size to booleans
+        is_wrong = is_wrong.long()
+    rows = torch.where((index >= 0) & (index < points), rows, zeros + is_wrong).flatten()
     # The backward pass of `index_select` adds in a fixed order on a CPU, and that of indexing does on a GPU.
     return (table.index_select(0, rows) if table.is_cpu else table[rows]).view(*index.shape, channels)
 

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from pointattn.backend import current_backend
 from pointattn.ops.channel import gram
 from pointattn.packing import Packing
-from pointattn.torch_internals import is_exporting_to_onnx
+from pointattn.torch_internals import is_exporting_to_onnx, opaque_size
 
 # The number of points in every dense cloud, or the packing of clouds that differ in size.
 Count = int | Packing
@@ -94,7 +94,7 @@ def point_ranks(x: Tensor, packing: Packing | None) -> Tensor:
 
 def count_points(x: Tensor, packing: Packing | None, rule: Callable[[Any], Any]) -> Count:
     """A new size for each cloud. `rule` gets the present size: a number if dense, or a tensor of them if packed."""
-    return rule(x.shape[1]) if packing is None else Packing.from_lengths(rule(packing.lengths))
+    return opaque_size(rule(x.shape[1])) if packing is None else Packing.from_lengths(rule(packing.lengths))
 
 
 def packing_of(count: Count) -> Packing | None:
@@ -128,7 +128,10 @@ def first_indices(x: Tensor, packing: Packing | None, count: Count, step: int = 
 
 def first_points(x: Tensor, packing: Packing | None, count: Count) -> Tensor:
     """The first points of each cloud. Any axes may follow the points axis."""
-    return x[:, :count] if packing is None else x[first_indices(x, packing, count)]
+    if packing is not None:
+        return x[first_indices(x, packing, count)]
+    # Whether a slice is contiguous depends on the sizes, so an exported program would refuse some of them.
+    return x.index_select(1, first_indices(x, None, count)[0]) if torch.compiler.is_exporting() else x[:, :count]
 
 
 def _reduce(x: Tensor, reduction: str, packing: Packing) -> Tensor:
