@@ -61,6 +61,16 @@ def supertokens(optimize, enhance, upsample, x):
     return upsample(x, enhance(tokens), assignment)
 
 
+def voxels_and_back(pool, unpool, x, xyz):
+    voxels = F.voxelize(F.voxel_grid(xyz, 1.0))
+    return unpool(pool(x, voxels), x, voxels)
+
+
+def in_patches(x, xyz):
+    heads = x.unflatten(-1, (2, -1))
+    return F.patch_attention(heads, heads, heads, F.serialize(F.voxel_grid(xyz, 0.5)), patch_size=4)
+
+
 def down_and_up(aggregate, propagate, x, xyz):
     return propagate(*aggregate(x, xyz), x, xyz)
 
@@ -123,6 +133,12 @@ LAYERS = {
         lambda: nn.LocalFeatureAggregation(DIM, (DIM,), (1.5,), (4,), layers=2),
         lambda: nn.FeaturePropagation(DIM, DIM, DIM),
     ),
+    "SerializedAttention": chain(
+        lambda layer, x, xyz: layer(x, 4 * xyz),
+        lambda: nn.SerializedAttention(DIM, 1, patch_size=4, curve="hilbert", position_bias=True, rotary=True),
+    ),
+    "patch_attention": chain(in_patches),
+    "voxels and back": chain(voxels_and_back, lambda: nn.VoxelPooling(DIM, 4), lambda: nn.VoxelUnpooling(4, DIM, DIM)),
     "chamfer_distance": chain(F.chamfer_distance, shapes=(XYZ, ("batch", "tokens", 3))),
     "PointTransformerLayer": Layer(lambda: InTwoClouds("first"), (("points", DIM), ("points", 3))),
     "PointTransformerLayer, zeros": Layer(lambda: InTwoClouds("zeros"), (("points", DIM), ("points", 3))),

@@ -6,6 +6,7 @@ from torch import Tensor
 from pointattn.backend import current_backend
 from pointattn.functional.coordinates import read_search
 from pointattn.functional.geometry import knn
+from pointattn.ops.channel import gram
 from pointattn.packing import Packing
 from pointattn.reference import geometry as reference
 
@@ -45,9 +46,9 @@ def _mean_distance(
     if squared:
         distance = distance.square()
     if packing is None:
-        return distance.sum(1) / max(distance.shape[1], 1)
-    # This operation adds one value after another on a CPU, which float32 would round too often. Apple's GPUs lack it.
-    wide = distance if distance.is_cuda else distance.cpu().double()
-    bounds = packing.bounds_on(wide.device)
-    sums = torch.segment_reduce(wide, "sum", offsets=bounds, unsafe=True, initial=0)
-    return (sums / bounds.diff().clamp(min=1)).to(distance.dtype).to(distance.device)
+        return distance.sum(1) / torch.sym_max(distance.shape[1], 1)
+    # Unlike `segment_reduce`, this operator has second derivatives, and keeps its digits without float64.
+    bounds, is_infinite = packing.bounds_on(distance.device), distance == torch.inf
+    terms = torch.stack([distance.masked_fill(is_infinite, 0), is_infinite.to(distance.dtype)], dim=-1)
+    sums, infinities = gram(terms[None, :, None], None, 1, bounds, current_backend())[:, 0, -1].unbind(-1)
+    return (sums / bounds.diff().clamp(min=1)).masked_fill(infinities > 0, torch.inf)

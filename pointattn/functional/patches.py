@@ -2,7 +2,7 @@
 
 import math
 from numbers import Real
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -18,6 +18,7 @@ from pointattn.reference import patches as reference
 from pointattn.reference.per_cloud import by_cloud, join
 from pointattn.scores import Scores, sum_dtype
 from pointattn.segments import take_rows
+from pointattn.torch_internals import is_exporting_to_onnx
 
 
 class Patches(NamedTuple):
@@ -74,6 +75,9 @@ def patch_attention(
     patches, backend = cut_patches(order, patch_size, k.flatten(-2), packing), current_backend()
     if backend == "reference":
         return unbatched(_masked_attention(scores, values, patches.queries, patch_size), packing)
+
+    if is_exporting_to_onnx():
+        return take_rows(_attend_as_batch(scores, values, patches), patches.ranks).view(v.shape)
 
     def take(x: Tensor, rows: Tensor) -> Tensor:
         return take_rows(x.flatten(0, 1), rows)[None]
@@ -140,6 +144,8 @@ def cut_patches(order: Tensor | None, patch_size: int, x: Tensor, packing: Packi
     """The patches of points x, (batch, points, channels) or (total, channels). Nothing waits for a GPU."""
     size, clouds = check_integer("patch_size", patch_size, 1), packing_of_rows(x, packing)
     queries, ranks = _read_order(order, x, clouds)
+    if is_exporting_to_onnx():
+        return _equal_patches(queries, ranks, size, *x.shape[:2])
     patch_count, key_count = _count_patches(size, x, packing)
 
     bounds = clouds.bounds_on(x.device)
@@ -155,6 +161,32 @@ def cut_patches(order: Tensor | None, patch_size: int, x: Tensor, packing: Packi
     keys = torch.arange(key_count, device=x.device) + (starts - key_bounds[:-1])[key_packing.batch_on(x.device)]
     keys = queries[keys.clamp(max=clouds.total - 1)]
     return Patches(queries, keys, ranks, Packing.unchecked(query_bounds, clouds.total), key_packing)
+
+
+def _equal_patches(order: Tensor, ranks: Tensor, size: int, clouds: int, points: int) -> Patches:
+    """Patches of one length, since ONNX takes no packs. A cloud's last patch repeats queries, whose results go unused."""
+    length, count = torch.sym_min(points, size), (points + size - 1) // size
+    starts = (torch.arange(count, device=order.device) * size).clamp(max=points - length)
+    places = starts[:, None] + torch.arange(length, device=order.device)
+    rows = order.view(clouds, points).index_select(1, places.flatten()).flatten()
+    cloud = torch.arange(clouds, device=order.device)[:, None]
+    place = ranks.view(clouds, points) - cloud * points
+    ranks = ((cloud * count + place // size) * length + place - starts[place // size]).flatten()
+    packing = Packing.unchecked(torch.arange(clouds * count + 1, device=order.device) * length, rows.shape[0])
+    return Patches(rows, rows, ranks, packing, packing)
+
+
+def as_batch(x: Tensor, patches: Patches) -> Tensor:
+    """For ONNX: the rows of its equally long patches, with an axis for the patch."""
+    return x.unflatten(0, (patches.key_packing.clouds, -1))
+
+
+def _attend_as_batch(scores: Scores, v: Tensor, patches: Patches) -> Tensor:
+    def take(x: Tensor) -> Tensor:
+        return as_batch(take_rows(x.flatten(0, 1), patches.keys), patches)
+
+    terms: Any = {name: take(term) for name, term in scores.row_terms().items()}
+    return run_attention(scores._replace(**terms), take(v), current_backend())[0].flatten(0, 1)
 
 
 def _count_patches(size: int, x: Tensor, packing: Packing | None) -> tuple[int, int]:

@@ -14,7 +14,8 @@ from pointattn.ops.curves import BITS, CURVE_CODES
 from pointattn.packing import Packing, packing_of_rows
 from pointattn.reference import voxels as reference
 from pointattn.scores import sum_dtype
-from pointattn.segments import REDUCTIONS, extreme_rows, reduce_rows, take_rows
+from pointattn.segments import REDUCTIONS, extreme_rows, reduce_rows, stable_argsort, take_rows
+from pointattn.torch_internals import is_certain
 
 CURVES = ("z", "z-trans", "hilbert", "hilbert-trans")
 
@@ -176,12 +177,12 @@ def _codes(grid: Tensor, curve: str, bits: int, packing: Packing | None) -> Tens
 
 def _sort_by_cloud(codes: Tensor, packing: Packing | None) -> Tensor:
     if packing is None:
-        return codes.argsort(dim=1, stable=True)
+        return stable_argsort(codes)
     cloud = packing.batch_on(codes.device)
-    if packing.clouds <= 2 ** (63 - 3 * BITS):
-        return (codes + (cloud << 3 * BITS)).argsort(stable=True)
-    order = codes.argsort(stable=True)
-    return order[cloud[order].argsort(stable=True)]
+    if is_certain(packing.clouds <= 2 ** (63 - 3 * BITS)):
+        return stable_argsort(codes + (cloud << 3 * BITS))
+    order = stable_argsort(codes)
+    return order[stable_argsort(cloud[order])]
 
 
 def _check_grid(grid: Tensor, packing: Packing | None) -> None:

@@ -1,10 +1,12 @@
 """The layers of Point Transformer V3: attention along a space-filling curve, and voxel pooling and unpooling."""
 
+from typing import Any
+
 from torch import Tensor, nn
 
 from pointattn import functional as F
 from pointattn.checks import check_clouds, check_integer, check_shape
-from pointattn.functional.patches import check_rotary, cut_patches
+from pointattn.functional.patches import as_batch, check_rotary, cut_patches
 from pointattn.functional.voxels import check_curve, from_corner
 from pointattn.nn.attention import _MultiHead
 from pointattn.nn.blocks.layers import PointBatchNorm, at_least_float32
@@ -12,6 +14,7 @@ from pointattn.nn.position_bias import PositionBias
 from pointattn.ops.linear import apply_linear
 from pointattn.packing import Packing
 from pointattn.segments import take_rows
+from pointattn.torch_internals import is_exporting_to_onnx
 
 
 class SerializedAttention(_MultiHead):
@@ -71,7 +74,7 @@ class SerializedAttention(_MultiHead):
         patches, rows = cut_patches(order, self.patch_size, x, packing), x.flatten(0, -2)
         q = apply_linear(self.q, take_rows(rows, patches.queries)).unflatten(-1, (self.heads, -1))
         k, v = self._split_heads(apply_linear(self.kv, take_rows(rows, patches.keys)))
-        position = None
+        coordinates = []
         if self.rotary or self.position_bias is not None:
             xyz = from_corner(at_least_float32(grid) if grid.is_floating_point() else grid.long(), packing)
             xyz = at_least_float32(xyz).flatten(0, -2)
@@ -79,10 +82,12 @@ class SerializedAttention(_MultiHead):
             if self.rotary:
                 q, k = F.rotary(q, query_xyz, self.rotary_base), F.rotary(k, key_xyz, self.rotary_base)
             if self.position_bias is not None:
-                position = self.position_bias(key_xyz, query_xyz, patches.key_packing, patches.query_packing)
-        out = F.point_attention(
-            q, k, v, position=position, packing=patches.key_packing, query_packing=patches.query_packing
-        )
+                coordinates = [key_xyz, query_xyz]
+        packings: Any = {"packing": patches.key_packing, "query_packing": patches.query_packing}
+        if is_exporting_to_onnx():
+            (q, k, v, *coordinates), packings = (as_batch(y, patches) for y in (q, k, v, *coordinates)), {}
+        position = None if self.position_bias is None else self.position_bias(*coordinates, **packings)
+        out = F.point_attention(q, k, v, position=position, **packings).flatten(0, -3)
         return apply_linear(self.projection, take_rows(out, patches.ranks).view(x.shape))
 
     def extra_repr(self) -> str:

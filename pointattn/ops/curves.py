@@ -26,7 +26,9 @@ def curve_codes(grid: Tensor, hilbert: bool) -> Tensor:
     z_codes = z.add(y, alpha=2).add_(x, alpha=4)
     if not hilbert:
         return z_codes
-    table, codes, entry = _hilbert_table(grid.device), torch.zeros_like(z_codes), z_codes.new_zeros(())
+    # A table that is built while ONNX is being traced holds no values, and must stay out of the cache.
+    table = (_hilbert_table.__wrapped__ if torch.compiler.is_compiling() else _hilbert_table)(grid.device)
+    codes, entry = torch.zeros_like(z_codes), z_codes.new_zeros(())
     for shift in reversed(range(0, 3 * BITS, 3 * _LEVELS)):
         entry = table.index_select(0, (entry & -_CHUNK) | ((z_codes >> shift) & (_CHUNK - 1)))
         codes = (entry & (_CHUNK - 1)).add(codes, alpha=_CHUNK)
@@ -62,4 +64,6 @@ def _descend(orientation: Orientation, octant: int) -> tuple[int, Orientation]:
     return digit, tuple(axes)
 
 
-CURVE_CODES = Operator(curve_codes, lambda grid, hilbert: grid.new_empty(grid.shape[0], dtype=torch.int64))
+CURVE_CODES = Operator(
+    curve_codes, lambda grid, hilbert: grid.new_empty(grid.shape[0], dtype=torch.int64), formula=curve_codes
+)

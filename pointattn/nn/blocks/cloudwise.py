@@ -14,7 +14,8 @@ from torch import Tensor, nn
 from pointattn.backend import current_backend
 from pointattn.ops.channel import gram
 from pointattn.packing import Packing
-from pointattn.torch_internals import is_exporting_to_onnx, opaque_size
+from pointattn.segments import stable_argsort
+from pointattn.torch_internals import opaque_size
 
 # The number of points in every dense cloud, or the packing of clouds that differ in size.
 Count = int | Packing
@@ -79,9 +80,7 @@ def cloud_max(x: Tensor, packing: Packing | None) -> Tensor:
 
 def cloud_argsort(keys: Tensor, packing: Packing | None, descending: bool = False) -> Tensor:
     """The indices that sort each cloud by its keys, (batch, points) or (total,). Equal keys keep their order."""
-    if is_exporting_to_onnx():  # ONNX's sort is always stable, but its exporter does not know the argument
-        return keys.argsort(dim=-1, descending=descending)
-    order = keys.argsort(dim=-1, descending=descending, stable=True)
+    order = stable_argsort(keys, descending)
     return order if packing is None else order[packing.batch_on(keys.device)[order].argsort(stable=True)]
 
 
