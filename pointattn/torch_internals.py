@@ -171,9 +171,13 @@ def opaque_size(size: Any) -> Any:
     """
     if not torch.compiler.is_exporting() or is_exporting_to_onnx() or not is_free(size):
         return size
-    opaque = torch.scalar_tensor(size, dtype=torch.int64, device="cpu").item()
-    torch._check(opaque >= 1)
-    return opaque
+    return known_positive(torch.scalar_tensor(size, dtype=torch.int64, device="cpu").item())
+
+
+def known_positive(size: Any) -> Any:
+    """Tells a tracer that a size which depends on a tensor's values is at least 1. The graph asserts it."""
+    torch._check(size >= 1)
+    return size
 
 
 def is_free(size: Any) -> bool:

@@ -1,9 +1,11 @@
 """Every module, block and drop-in layer at a tiny size, with inputs of any number of points."""
 
+import os
 from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
+from torch.export import Dim
 
 from pointattn import compat, nn
 from pointattn import functional as F
@@ -11,6 +13,8 @@ from tests.nn.variants.support import trained
 from tests.support import DEVICE
 
 DIM = 8
+# Exporting every layer and network takes minutes, so by default the tests export those that differ the most.
+EXPORTS_ALL = bool(os.environ.get("POINTATTN_EXPORT_ALL"))
 
 
 class Layer(NamedTuple):
@@ -24,6 +28,12 @@ class Layer(NamedTuple):
         sizes = {"batch": 2, "points": 11, "tokens": 5} | sizes
         shapes = [[sizes.get(axis, axis) for axis in shape] for shape in self.shapes]
         return tuple(torch.randn(shape, dtype=dtype, device=DEVICE) for shape in shapes)
+
+    def free_axes(self, module):
+        """The `dynamic_shapes` that free every named axis, with no bound."""
+        dims = {axis: Dim(axis) for axis in ("batch", "points", "tokens")}
+        free = tuple({at: dims[axis] for at, axis in enumerate(shape) if axis in dims} for shape in self.shapes)
+        return (free,) if isinstance(module, Chain) else free
 
 
 class InTwoClouds(torch.nn.Module):
@@ -143,3 +153,8 @@ LAYERS = {
     "PointTransformerLayer": Layer(lambda: InTwoClouds("first"), (("points", DIM), ("points", 3))),
     "PointTransformerLayer, zeros": Layer(lambda: InTwoClouds("zeros"), (("points", DIM), ("points", 3))),
 }
+OTHER_SIZES = [{"batch": 1, "points": 2, "tokens": 1}, {"batch": 3, "points": 70, "tokens": 9}]
+
+
+def exported(*names):
+    return list(LAYERS) if EXPORTS_ALL else names

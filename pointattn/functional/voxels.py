@@ -15,7 +15,7 @@ from pointattn.packing import Packing, packing_of_rows
 from pointattn.reference import voxels as reference
 from pointattn.scores import sum_dtype
 from pointattn.segments import REDUCTIONS, extreme_rows, reduce_rows, stable_argsort, take_rows
-from pointattn.torch_internals import is_certain
+from pointattn.torch_internals import is_certain, known_positive
 
 CURVES = ("z", "z-trans", "hilbert", "hilbert-trans")
 
@@ -99,6 +99,8 @@ def voxelize(grid: Tensor, stride: int = 1, packing: Packing | None = None) -> V
     codes = codes[order]
     is_new = (codes.diff(prepend=codes[:1] - 1) != 0) | (cloud.diff(prepend=cloud[:1]) != 0)
     starts = is_new.nonzero().squeeze(1)
+    if torch.compiler.is_exporting():  # BatchNorm asks whether its input is empty
+        known_positive(starts.shape[0])
     parents = torch.empty_like(order).scatter(0, order, is_new.cumsum(0) - 1)
     return Voxels(
         take_rows(grid.flatten(0, -2), order[starts]),

@@ -15,7 +15,7 @@ from pointattn.backend import current_backend
 from pointattn.ops.channel import gram
 from pointattn.packing import Packing
 from pointattn.segments import stable_argsort
-from pointattn.torch_internals import opaque_size
+from pointattn.torch_internals import known_positive, opaque_size
 
 # The number of points in every dense cloud, or the packing of clouds that differ in size.
 Count = int | Packing
@@ -93,7 +93,17 @@ def point_ranks(x: Tensor, packing: Packing | None) -> Tensor:
 
 def count_points(x: Tensor, packing: Packing | None, rule: Callable[[Any], Any]) -> Count:
     """A new size for each cloud. `rule` gets the present size: a number if dense, or a tensor of them if packed."""
-    return opaque_size(rule(x.shape[1])) if packing is None else Packing.from_lengths(rule(packing.lengths))
+    if packing is None:
+        return opaque_size(rule(x.shape[1]))
+    count = resized(packing, rule)
+    if torch.compiler.is_compiling():
+        return Packing.unchecked(count.bounds, known_positive(count.bounds[-1].item()))
+    return count
+
+
+def resized(packing: Packing, rule: Callable[[Tensor], Tensor]) -> Packing:
+    """The packing of clouds whose sizes follow from the present ones."""
+    return Packing.from_cu_seqlens(nn.functional.pad(rule(packing.lengths).cumsum(0), (1, 0)))
 
 
 def packing_of(count: Count) -> Packing | None:

@@ -17,6 +17,7 @@ from pointattn.nn.blocks.cloudwise import (
     first_points,
     packing_of,
     quarter,
+    resized,
 )
 from pointattn.nn.blocks.edges import in_chunks
 from pointattn.nn.blocks.fixed_point import centre_clouds
@@ -180,7 +181,7 @@ class LocalFeatureAggregation(nn.Module):
         Args:
             packing: that of the points, or None for dense clouds, whose centres are dense too.
         """
-        return None if packing is None else Packing.from_lengths(quarter(packing.lengths))
+        return None if packing is None else resized(packing, quarter)
 
     def _sample(self, xyz: Tensor, packing: Packing | None, count: Count) -> Tensor:
         if self.sampling == "farthest":

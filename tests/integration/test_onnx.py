@@ -1,0 +1,41 @@
+"""ONNX files leave the number of points free, and ONNX Runtime gives the kernels' results."""
+
+import onnxruntime
+import pytest
+import torch
+from torch.export import Dim
+
+from pointattn import Packing, compat, nn
+from tests.layers import LAYERS, OTHER_SIZES, Chain, exported
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+@pytest.mark.parametrize("name", exported("XCA", "SupertokenAttention, hard", "PointTransformerLayer"))
+def test_a_layer_takes_other_sizes(name):
+    case = LAYERS[name]
+    layer = case.build().eval()
+    program = torch.onnx.export(layer, case.inputs(), dynamic_shapes=case.free_axes(layer), verbose=False)
+    session = onnxruntime.InferenceSession(program.model_proto.SerializeToString())
+    for sizes in OTHER_SIZES:
+        inputs = case.inputs(**sizes)
+        arrays = {declared.name: x.cpu().numpy() for declared, x in zip(session.get_inputs(), inputs, strict=True)}
+        torch.testing.assert_close(torch.from_numpy(session.run(None, arrays)[0]), layer(*inputs).cpu())
+
+
+@pytest.mark.parametrize(
+    ("create", "shape", "message"),
+    [
+        (lambda: nn.ChannelAffinityAttention(8, 12), (2, 12, 8), "has weights for each of its 12 points"),
+        (lambda: compat.Physics_Attention_Structured_Mesh_2D(8, H=3, W=4), (2, 12, 8), r"pass x as \(batch, H, W, 8\)"),
+        (lambda: in_a_pack(Packing.from_lengths([5, 7])), (12, 8), "Export with a dense batch"),
+    ],
+)
+def test_what_would_fix_the_number_of_points_is_refused(create, shape, message):
+    layer = Chain(lambda layer, x: layer(x), create()).eval()
+    with pytest.raises(torch.onnx.OnnxExporterError, match=message):
+        torch.onnx.export(layer, (torch.randn(shape),), dynamic_shapes=(({len(shape) - 2: Dim("N")},),), verbose=False)
+
+
+def in_a_pack(packing):
+    return Chain(lambda layer, x: layer(x, packing), nn.SelfCorrelation(8))
