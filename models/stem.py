@@ -10,6 +10,7 @@ from pointattn.nn import EdgeConvolution, FeaturePropagation, LinearNormReLU
 from pointattn.nn.blocks.cloudwise import at_least, at_most, cloud_mean, count_points, first_points, packing_of
 from pointattn.ops.linear import apply_linear
 from pointattn.packing import Packing
+from pointattn.portable import add_tiny
 
 _THINNING = 5
 _SHAPE_WIDTH = 13
@@ -101,7 +102,7 @@ def describe_neighborhoods(offsets: Tensor, is_present: Tensor) -> tuple[Tensor,
     # Planes of (k, ...) make every sum run over whole rows.
     present = is_present.movedim(-1, 0).contiguous().to(offsets.dtype)
     planes, count = offsets.movedim((-1, -2), (0, 1)).contiguous() * present, present.sum(dim=0)
-    radius = (planes.square().sum(dim=0).sum(dim=0) / count + 1e-16).sqrt()
+    radius = add_tiny(planes.square().sum(dim=0).sum(dim=0) / count, 1e-16).sqrt()
     planes = planes / radius
     mean = planes.sum(dim=1) / count
     planes = planes.addcmul(mean[:, None], present, value=-1)

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from pointattn.scores import sum_dtype
-from pointattn.torch_internals import is_exporting_to_onnx
 
 REDUCTIONS = ("max", "min", "mean", "sum")
 
@@ -12,13 +11,6 @@ REDUCTIONS = ("max", "min", "mean", "sum")
 def take_rows(x: Tensor, index: Tensor) -> Tensor:
     """`x[index]` for (rows, ...) and (count,), by the operation whose backward pass is repeatable on that device."""
     return x.index_select(0, index) if x.is_cpu else x[index]
-
-
-def stable_argsort(keys: Tensor, descending: bool = False) -> Tensor:
-    """The indices that sort the last axis. Equal keys keep their order."""
-    if is_exporting_to_onnx():  # ONNX's sort is always stable, but its exporter does not know the argument
-        return keys.argsort(dim=-1, descending=descending)
-    return keys.argsort(dim=-1, descending=descending, stable=True)
 
 
 def reduce_rows(x: Tensor, labels: Tensor, sizes: Tensor, reduce: str) -> Tensor:

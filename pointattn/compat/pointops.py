@@ -19,6 +19,7 @@ from pointattn.compat.unsupported import missing_names
 from pointattn.functional.coordinates import check_integer, read_search
 from pointattn.ops.grouping import NEIGHBOR_SUM
 from pointattn.packing import Packing
+from pointattn.portable import add_tiny
 from pointattn.scores import sum_dtype
 
 __all__ = [
@@ -195,7 +196,7 @@ def interpolation(xyz: Tensor, new_xyz: Tensor, feat: Tensor, offset: Tensor, ne
     check_shape("feat", feat, (xyz.shape[0], "channels"))
     check_float("feat", feat, xyz.device)
     features = feat.to(sum_dtype(feat))
-    weight = (distance + 1e-8).reciprocal()
+    weight = add_tiny(distance, 1e-8).reciprocal()
     weight = weight / weight.sum(1, keepdim=True).clamp(min=torch.finfo(weight.dtype).tiny)
     return NEIGHBOR_SUM(features[None], index[None], weight[None].to(features.dtype), current_backend())[0]
 

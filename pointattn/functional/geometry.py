@@ -18,6 +18,7 @@ from pointattn.ops.geometry import BALL_QUERY, KNN, check_radius
 from pointattn.ops.grouping import NEIGHBOR_MAX, NEIGHBOR_SUM, check_index_range
 from pointattn.ops.operator import is_intercepted, may_need_gradient
 from pointattn.packing import Packing
+from pointattn.portable import add_tiny
 from pointattn.reference import geometry as reference
 from pointattn.torch_internals import has_tangent, is_transformed
 
@@ -117,7 +118,7 @@ def interpolate(
     check_float("features", features, xyz.device)
     (features,) = autocast_features(features=features)
     index, distance = _nearest(xyz, queries, 3, packing, query_packing)
-    weight = (distance.square() + 1e-8).reciprocal()  # 0 for a missing neighbour
+    weight = add_tiny(distance.square(), 1e-8).reciprocal()  # 0 for a missing neighbour
     first, second, third = weight.unbind(-1)  # on a CPU, `sum` is slow along so short an axis
     weight = weight / (first + second + third).clamp(min=torch.finfo(weight.dtype).tiny)[..., None]
     table, rows = _batched(*_alike(features, index, query_packing))

@@ -12,9 +12,10 @@ from pointattn.backend import current_backend
 from pointattn.checks import check_clouds, check_float, check_integer, check_shape
 from pointattn.ops.curves import BITS, CURVE_CODES
 from pointattn.packing import Packing, packing_of_rows
+from pointattn.portable import stable_argsort
 from pointattn.reference import voxels as reference
 from pointattn.scores import sum_dtype
-from pointattn.segments import REDUCTIONS, extreme_rows, reduce_rows, stable_argsort, take_rows
+from pointattn.segments import REDUCTIONS, extreme_rows, reduce_rows, take_rows
 from pointattn.torch_internals import is_certain, known_positive
 
 CURVES = ("z", "z-trans", "hilbert", "hilbert-trans")

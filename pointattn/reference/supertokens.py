@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from pointattn.portable import add_tiny
 from pointattn.reference.attention import weighted_sum
 from pointattn.scores import sum_dtype
 
@@ -21,7 +22,7 @@ def token_mass(assignment: Tensor) -> Tensor:
 def divisor_of(mass: Tensor, hard: bool, eps: float) -> Tensor:
     """What a token's weighted sum is divided by."""
     # Not clamp: whether that passes a gradient at a count of exactly 1 depends on the version of torch.
-    return torch.where(mass >= 1, mass, 1) if hard else mass + eps
+    return torch.where(mass >= 1, mass, 1) if hard else add_tiny(mass, eps)
 
 
 def infinite_if_zero(divisor: Tensor) -> Tensor:

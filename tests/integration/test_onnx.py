@@ -6,6 +6,7 @@ import torch
 from torch.export import Dim
 
 from pointattn import Packing, compat, nn
+from pointattn import functional as F
 from tests.layers import LAYERS, OTHER_SIZES, Chain, exported
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -21,6 +22,16 @@ def test_a_layer_takes_other_sizes(name):
         inputs = case.inputs(**sizes)
         arrays = {declared.name: x.cpu().numpy() for declared, x in zip(session.get_inputs(), inputs, strict=True)}
         torch.testing.assert_close(torch.from_numpy(session.run(None, arrays)[0]), layer(*inputs).cpu())
+
+
+def test_tiny_constants_survive_the_optimiser():
+    def call(x):
+        heads = x.unsqueeze(2)
+        # Each point is its own neighbour at distance 0, and the first point's column of weights sums to 2e-10.
+        return F.interpolate(x, x, x) + F.offset_attention(torch.ones_like(heads), heads, heads).squeeze(2)
+
+    x = torch.tensor([[[-23.0, 0, 0], [0, 0, 0]]])
+    torch.testing.assert_close(torch.onnx.export(Chain(call).eval(), (x,), verbose=False)(x)[0], call(x))
 
 
 @pytest.mark.parametrize(

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from pointattn import functional as F
 from pointattn.compat import pointnet2_utils
 from pointattn.compat.unsupported import missing_names
+from pointattn.portable import add_tiny
 
 __getattr__ = missing_names("pointnet2_ops.pointnet2_modules")
 
@@ -120,7 +121,7 @@ class PointnetFPModule(nn.Module):
             features = known_feats.expand(-1, -1, unknown.shape[1])
         else:
             distance, index = pointnet2_utils.three_nn(unknown, known)
-            weight = (distance + 1e-8).reciprocal()
+            weight = add_tiny(distance, 1e-8).reciprocal()
             features = pointnet2_utils.three_interpolate(known_feats, index, weight / weight.sum(2, keepdim=True))
         if unknow_feats is not None:
             features = torch.cat([features, unknow_feats], 1)

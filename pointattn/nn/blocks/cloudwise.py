@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from pointattn.backend import current_backend
 from pointattn.ops.channel import gram
 from pointattn.packing import Packing
-from pointattn.segments import stable_argsort
+from pointattn.portable import stable_argsort
 from pointattn.torch_internals import known_positive, opaque_size
 
 # The number of points in every dense cloud, or the packing of clouds that differ in size.

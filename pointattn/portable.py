@@ -1,0 +1,17 @@
+"""Operations that ONNX's exporter refuses or gets wrong when they are written in the usual way."""
+
+from torch import Tensor
+
+from pointattn.torch_internals import is_exporting_to_onnx
+
+
+def add_tiny(x: Tensor, tiny: float) -> Tensor:
+    """`x + tiny`, for float32 or float64. ONNX's optimiser takes a constant of 1e-8 or less for 0, and drops it."""
+    return (x * 2.0**32 + tiny * 2.0**32) * 2.0**-32 if is_exporting_to_onnx() else x + tiny
+
+
+def stable_argsort(keys: Tensor, descending: bool = False) -> Tensor:
+    """The indices that sort the last axis. Equal keys keep their order."""
+    if is_exporting_to_onnx():  # ONNX's sort is always stable, but its exporter does not know the argument
+        return keys.argsort(dim=-1, descending=descending)
+    return keys.argsort(dim=-1, descending=descending, stable=True)
