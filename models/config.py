@@ -74,7 +74,8 @@ class TransformerConfig(NetworkConfig):
     Attributes:
         neighbors: the size of the stem's neighbourhoods.
         stem_levels: the stem's coarser levels, each with a fifth of the points of the one before.
-        point_attention, channel_attention: False drops that branch of every GFL block; both False drop the blocks.
+        point_attention: whether each `GlobalFeatureLearning` block keeps its point-wise branch.
+        channel_attention: whether it keeps its channel-wise branch. Without either branch, the blocks are left out.
     """
 
     neighbors: Size = 12

@@ -32,10 +32,13 @@ class DTAFormerConfig(TransformerConfig):
 
 
 class DTAFormer(Transformer[DTAFormerConfig]):
-    """DTA-Former: the stem, then modules of LTS, DTA and GFL.
+    """DTA-Former: the stem, then stages of `TokenSparsification`, `TokenAggregation` and `GlobalFeatureLearning`.
 
-    The classifier passes fewer and wider tokens from module to module. The segmenter is a W-net: each module ends
-    in ITR, back to all the points.
+    The classifier passes fewer and wider tokens from stage to stage. In the segmenter, each stage ends in
+    `TokenReconstruction`, which leads back to all the points.
+
+    Args:
+        config: the settings. `forward` is that of `Network`.
     """
 
     def __init__(self, config: DTAFormerConfig) -> None:

@@ -39,9 +39,13 @@ class GTNConfig(TransformerConfig):
 
 
 class GTN(Transformer[GTNConfig]):
-    """3DGTN: the stem, then modules of LFA and GFL, each on a quarter of the points of the one before.
+    """3DGTN: the stem, then stages of `LocalFeatureAggregation` and `GlobalFeatureLearning`.
 
-    The classifier joins the maxima of two modules. The segmenter has three, and an all-MLP decoder.
+    Each stage keeps a quarter of the points of the one before. The classifier joins the maxima of two stages. The
+    segmenter has three stages, and a decoder without attention.
+
+    Args:
+        config: the settings. `forward` is that of `Network`.
     """
 
     def __init__(self, config: GTNConfig) -> None:

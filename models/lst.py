@@ -29,7 +29,11 @@ class LSTConfig(TransformerConfig):
 
 
 class LST(Transformer[LSTConfig]):
-    """3DLST: the stem, then a W-net of modules that pool into supertokens, enhance them and unpool."""
+    """3DLST: the stem, then stages that pool the points into supertokens, enhance those and spread them back.
+
+    Args:
+        config: the settings. `forward` is that of `Network`.
+    """
 
     def __init__(self, config: LSTConfig) -> None:
         super().__init__(config)

@@ -28,7 +28,11 @@ class SCAConfig(NetworkConfig):
 
 
 class SCA(Network[SCAConfig]):
-    """SCA and SCAA: PointAT and the AT value model weigh the input of a PointNet."""
+    """SCA-Net: a PointNet whose input is weighed by `PatchAttention` and `PatchWeighting`.
+
+    Args:
+        config: the settings. `forward` is that of `Network`.
+    """
 
     def __init__(self, config: SCAConfig) -> None:
         super().__init__(config)

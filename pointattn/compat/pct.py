@@ -10,7 +10,11 @@ from pointattn.nn.variants.offset import one_head_offset_attention, quarter
 
 
 class SA_Layer(nn.Module):
-    """Offset attention on (batch, channels, points). `q_conv` and `k_conv` share one weight."""
+    """The Point Cloud Transformer's offset attention. `q_conv` and `k_conv` share one weight.
+
+    Args:
+        channels: the number of channels, in and out, which is at least 4.
+    """
 
     def __init__(self, channels: int) -> None:
         super().__init__()
@@ -24,7 +28,14 @@ class SA_Layer(nn.Module):
         self.register_load_state_dict_pre_hook(_refuse_untied_weights)
 
     def forward(self, x: Tensor) -> Tensor:
-        """(batch, channels, points) in and out."""
+        """Let every point attend to every point of its cloud.
+
+        Args:
+            x: the features, (batch, channels, points).
+
+        Returns:
+            A tensor shaped like x.
+        """
         check_shape("x", x, ("batch", self.channels, "points"))
         (cast,) = autocast_features(x=x)
         k = _project(self.k_conv, cast)

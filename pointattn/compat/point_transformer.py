@@ -21,7 +21,10 @@ class PointTransformerLayer(VectorAttention):
     """Vector attention over the `nsample` nearest points, on a packed `[xyz, features, offset]`.
 
     Args:
+        in_planes: the number of channels of the input.
+        out_planes: the number of channels of the result.
         share_planes: how many channels share a weight.
+        nsample: the number of neighbours, the point itself included.
         padding: what fills the spare slots of a cloud with fewer than `nsample` points: its "first" point, as in
             POSTECH's code, or a key, value and offset of "zeros", as in Pointcept.
     """
@@ -36,9 +39,14 @@ class PointTransformerLayer(VectorAttention):
         self.nsample, self.padding = nsample, padding
 
     def forward(self, pxo: Sequence[Any]) -> Tensor:  # type: ignore[override]
-        """From xyz (total, 3), features (total, in_planes) and each cloud's end (clouds,), (total, out_planes).
+        """Let every point attend to its nearest neighbours.
 
-        The ends are read on the host once. A `Packing` in their place spares that wait.
+        Args:
+            pxo: a list of the coordinates (total, 3), the features (total, in_planes) and each cloud's end (clouds,).
+                The layer reads the ends on the host, and a `Packing` in their place spares a GPU that wait.
+
+        Returns:
+            (total, out_planes).
         """
         if not isinstance(pxo, (list, tuple)) or len(pxo) != 3:
             got = f"{len(pxo)} items" if isinstance(pxo, (list, tuple)) else type(pxo).__name__

@@ -8,11 +8,16 @@ from pointattn.packing import Packing
 
 
 class GlobalFeatureLearning(nn.Module):
-    """GFL (Lu 3.4-3.9): `x + LBR(PSA(x) + CSA(x))`, point-wise and channel-wise attention side by side.
+    """Global feature learning (GFL, Lu 3.4-3.9): point-wise and channel-wise attention side by side.
+
+    It computes `x + LinearNormReLU(PointAttention(x) + ChannelAttention(x))`.
 
     Args:
-        position_bias: whether the point-wise attention sees the coordinates.
-        point_attention, channel_attention: False drops that branch, as in Lu's table 3.7.
+        dim: the number of channels, in and out.
+        heads: the number of heads that share the channels.
+        position_bias: whether the point-wise attention sees the coordinates. `forward` then needs `xyz`.
+        point_attention: whether to keep the point-wise branch. Lu's table 3.7 drops each branch in turn.
+        channel_attention: whether to keep the channel-wise branch.
     """
 
     def __init__(
@@ -31,7 +36,16 @@ class GlobalFeatureLearning(nn.Module):
         self.merge = LinearNormReLU(dim, dim)
 
     def forward(self, x: Tensor, xyz: Tensor | None = None, packing: Packing | None = None) -> Tensor:
-        """(batch, points, dim) or packed (total, dim), in and out. The position bias needs `xyz`."""
+        """Give every point what it gathers from its whole cloud.
+
+        Args:
+            x: the features, (batch, points, dim), or packed (total, dim).
+            xyz: the coordinates, (batch, points, 3), or packed (total, 3). Only a position bias reads them.
+            packing: where each cloud lies among packed points.
+
+        Returns:
+            A tensor shaped like x.
+        """
         branches = [] if self.point is None else [self.point(x, xyz, packing)]
         if self.channel is not None:
             branches.append(self.channel(x, packing))
@@ -39,7 +53,16 @@ class GlobalFeatureLearning(nn.Module):
 
 
 class DeepFeatureEnhancement(GlobalFeatureLearning):
-    """DFE (3DLST): GFL among the supertokens, which have no coordinates and so no position bias."""
+    """3DLST's deep feature enhancement (DFE), which is global feature learning among the supertokens.
+
+    Supertokens have no coordinates, so the block has no position bias. Call it on (batch, tokens, dim).
+
+    Args:
+        dim: the number of channels, in and out.
+        heads: the number of heads that share the channels.
+        point_attention: whether to keep the point-wise branch.
+        channel_attention: whether to keep the channel-wise branch.
+    """
 
     def __init__(self, dim: int, heads: int, point_attention: bool = True, channel_attention: bool = True) -> None:
         super().__init__(dim, heads, False, point_attention, channel_attention)

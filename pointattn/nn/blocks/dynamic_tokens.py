@@ -15,7 +15,7 @@ from pointattn.packing import Packing
 from pointattn.torch_internals import assert_on_device, is_violated
 
 NORMALIZATIONS = ("softmax", "sum")
-# Noise of a fixed size drowns the scores. Training then sees an even sample, and evaluation the extremes.
+# Noise of a fixed size would drown the scores: training would pick an even sample, and evaluation only the extremes.
 _NOISE_PER_DEVIATION = 0.25
 
 
@@ -34,8 +34,9 @@ class TokenSelection(NamedTuple):
 
 
 class TokenSparsification(nn.Module):
-    """LTS (Lu 4.1-4.4): score each point from its own features and the cloud's mean, and keep the best.
+    """Learnable token sparsification (LTS, Lu 4.1-4.4), which scores the points and keeps the best as tokens.
 
+    A point's score follows from its own features and the cloud's mean.
     Training adds Gumbel noise to the keep logit, in proportion to the spread of the cloud's scores, and passes
     gradients straight through the chosen tokens to their scores. Evaluation is deterministic.
 
@@ -81,7 +82,7 @@ class TokenSparsification(nn.Module):
 
 
 class TokenAggregation(nn.Module):
-    """DTA (Lu 4.5-4.6): each kept token adds what it gathers from all points by weighted cross-attention.
+    """Dynamic token aggregation (DTA, Lu 4.5-4.6): each token adds what it gathers by weighted cross-attention.
 
     Args:
         dim: the channels of the points and of the tokens.
@@ -122,7 +123,7 @@ class TokenAggregation(nn.Module):
 
 
 class TokenReconstruction(nn.Module):
-    """ITR (Lu 4.7): each point adds a mix of the tokens, weighted by how much they attended to it.
+    """Iterative token reconstruction (ITR, Lu 4.7): each point adds the tokens, weighted by their attention to it.
 
     Args:
         heads: those of the `TokenAggregation` that made the map.

@@ -11,7 +11,11 @@ _MANY_ROWS, _MANY_ROWS_PER_CHANNEL = 2**16, 2**10
 
 
 class PointBatchNorm(nn.Module):
-    """BatchNorm over every axis but the last, with no change of layout."""
+    """BatchNorm over every axis but the last, with no change of layout.
+
+    Args:
+        dim: the number of channels, which are the last axis.
+    """
 
     def __init__(self, dim: int) -> None:
         super().__init__()
@@ -19,15 +23,36 @@ class PointBatchNorm(nn.Module):
         self.norm = nn.BatchNorm1d(dim)
 
     def forward(self, x: Tensor) -> Tensor:
-        """(..., dim) in and out."""
+        """Normalise each channel.
+
+        Args:
+            x: the features, (..., dim).
+
+        Returns:
+            A tensor shaped like x.
+        """
         return self.rows(x).view(x.shape)
 
     def rectified(self, x: Tensor) -> Tensor:
-        """relu(self(x)), in one buffer."""
+        """Compute `relu(self(x))` without a second buffer.
+
+        Args:
+            x: the features, (..., dim).
+
+        Returns:
+            A tensor shaped like x.
+        """
         return self.rows(x).relu_().view(x.shape)
 
     def rows(self, x: Tensor) -> Tensor:
-        """(..., dim) -> (rows, dim), normalised."""
+        """Normalise each channel, and flatten the other axes.
+
+        Args:
+            x: the features, (..., dim).
+
+        Returns:
+            (rows, dim).
+        """
         rows, norm = x.reshape(-1, x.shape[-1]), self.norm
         # A single row, such as a classifier's last batch of one cloud, has no statistics of its own.
         if norm.training and rows.shape[0] == 1:
@@ -37,7 +62,12 @@ class PointBatchNorm(nn.Module):
 
 
 class LinearNormReLU(nn.Module):
-    """Linear, BatchNorm, ReLU (LBR): (..., in_dim) -> (..., out_dim)."""
+    """A linear layer, BatchNorm and ReLU on each point, which the theses call LBR.
+
+    Args:
+        in_dim: the number of channels of the input.
+        out_dim: the number of channels of the result.
+    """
 
     def __init__(self, in_dim: int, out_dim: int) -> None:
         super().__init__()
@@ -45,7 +75,16 @@ class LinearNormReLU(nn.Module):
         self.norm = PointBatchNorm(out_dim)
 
     def forward(self, x: Tensor, joined: Tensor | None = None) -> Tensor:
-        """`joined` is added before the BatchNorm: the share of further inputs, projected where they are fewer."""
+        """Transform each point.
+
+        Args:
+            x: the features, (..., in_dim).
+            joined: a term that is added before the BatchNorm, and broadcasts to (..., out_dim). It lets a caller
+                project further inputs where they have fewer rows, in place of concatenating them to x.
+
+        Returns:
+            (..., out_dim).
+        """
         x = apply_linear(self.linear, x)
         return self.norm.rectified(x if joined is None else x + joined)
 

@@ -40,12 +40,14 @@ _CPU_CHUNK, _GPU_CHUNK = 2**21, 2**26
 class EdgeConvolution(nn.Module):
     """Graph convolution (Lu 3.1-3.2): the maximum over neighbours j of `MLP([F_j - F_i, F_i, p_j - p_i])`.
 
-    The first layer is linear in each end of an edge, so it runs per point. With one layer no edge is ever formed;
-    with more, edges are formed a chunk at a time and again in backward. BatchNorm and ReLU follow the maximum.
+    The first layer is linear in each end of an edge, so it runs per point. With one layer no edge is ever formed; with
+    more, edges are formed a chunk at a time and again in backward. BatchNorm and ReLU follow the maximum.
 
     Args:
-        layers: the depth of the MLP, whose hidden layers are half as wide as its output.
-        relative: False gives the MLP `[F_j, p_j - p_i]`, without the centre's features.
+        in_dim: the number of channels of the input.
+        out_dim: the number of channels of the result.
+        layers: the depth of the multi-layer perceptron (MLP), whose hidden layers are half as wide as its output.
+        relative: whether the MLP sees the centre's features. If not, it gets `[F_j, p_j - p_i]`.
     """
 
     def __init__(self, in_dim: int, out_dim: int, layers: int = 1, relative: bool = True) -> None:
@@ -119,14 +121,18 @@ def _with_present_weights(layer: Any) -> Callable[[Tensor], Tensor]:
 
 
 class LocalFeatureAggregation(nn.Module):
-    """LFA (Lu 3.1-3.3): keep a quarter of the points, each described by graph convolutions over balls around it.
+    """Local feature aggregation (LFA, Lu 3.1-3.3), which keeps a quarter of the points as centres.
+
+    Graph convolutions over several balls around each centre describe it.
 
     Args:
-        out_dims, radii, neighbors: for each ball, its output channels, its radius in the units of `xyz`, and the
-            most points that it takes.
-        layers: the depth of each ball's MLP. One layer is much faster, since it forms no edges.
-        sampling: "farthest", or "random", which takes evenly spaced rows in evaluation.
-        graph_convolution: False leaves the centre's features out of the MLP.
+        in_dim: the number of channels of the input.
+        out_dims: the number of output channels of each ball.
+        radii: the radius of each ball, in the units of `xyz`.
+        neighbors: the most points that each ball takes.
+        layers: the depth of each ball's multi-layer perceptron. One layer is much faster, since it forms no edges.
+        sampling: how to pick the centres: "farthest", or "random", which takes evenly spaced rows in evaluation.
+        graph_convolution: whether the perceptron sees the centre's features.
     """
 
     def __init__(
@@ -193,7 +199,7 @@ class LocalFeatureAggregation(nn.Module):
 
 
 class FeaturePropagation(nn.Module):
-    """The decoder's step (Lu 3.2.1): interpolate coarse features, join them to the fine ones, and apply an LBR.
+    """The decoder's step (Lu 3.2.1): interpolate coarse features, join them to the fine ones, and mix the two.
 
     Args:
         coarse_dim: the channels of the coarse points.

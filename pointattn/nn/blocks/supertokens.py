@@ -13,9 +13,12 @@ from pointattn.packing import Packing
 
 
 class SupertokenOptimization(nn.Module):
-    """DSO (3DLST): `Z + pool(Z Wq, T Wk, T Wv)`, for learned supertokens Z and batch-normalised points T.
+    """3DLST's dynamic supertoken optimisation (DSO), which pools the points into learned supertokens.
+
+    It computes `Z + pool(Z Wq, T Wk, T Wv)`, for supertokens Z and batch-normalised points T.
 
     Args:
+        dim: the number of channels of the points and of the supertokens.
         tokens: the number of supertokens.
         hard: whether each point goes to its best supertoken alone.
     """
@@ -32,7 +35,15 @@ class SupertokenOptimization(nn.Module):
             nn.init.normal_(projection.weight, std=dim**-0.5)  # logits start with a deviation of about 1
 
     def forward(self, x: Tensor, packing: Packing | None = None) -> tuple[Tensor, F.Assignment]:
-        """From (batch, points, dim) or packed (total, dim), supertokens (batch, tokens, dim) and the assignment."""
+        """Cluster each cloud's points.
+
+        Args:
+            x: the features, (batch, points, dim), or packed (total, dim).
+            packing: where each cloud lies among packed points.
+
+        Returns:
+            The supertokens, (clouds, tokens, dim), and the assignment that `SupertokenUpsampling` takes.
+        """
         check_clouds("x", x, packing, self.dim)
         keys = values = self.norm(x).unsqueeze(-2)
         queries, folds = self.query(self.supertokens), are_plain(self.key, self.value)
@@ -49,7 +60,13 @@ class SupertokenOptimization(nn.Module):
 
 
 class SupertokenUpsampling(nn.Module):
-    """CAU (3DLST), cross-attention-guided upsampling: `T + MLP(unpool(Z))`, by the assignment that pooled Z."""
+    """3DLST's cross-attention-guided upsampling (CAU), which spreads supertokens back over the points.
+
+    It computes `T + MLP(unpool(Z))`, for points T and supertokens Z, by the assignment that pooled Z.
+
+    Args:
+        dim: the number of channels of the points and of the supertokens.
+    """
 
     def __init__(self, dim: int) -> None:
         super().__init__()
@@ -59,7 +76,16 @@ class SupertokenUpsampling(nn.Module):
         self.second = nn.Linear(dim, dim, bias=False)
 
     def forward(self, x: Tensor, supertokens: Tensor, assignment: F.Assignment) -> Tensor:
-        """From points (batch, points, dim) or packed (total, dim) and supertokens (batch, tokens, dim), new points."""
+        """Add to each point the mix of supertokens that it belongs to.
+
+        Args:
+            x: the features, (batch, points, dim), or packed (total, dim).
+            supertokens: their features, (clouds, tokens, dim).
+            assignment: the second result of `SupertokenOptimization`.
+
+        Returns:
+            A tensor shaped like x.
+        """
         check_shape("supertokens", supertokens, ("batch", "tokens", self.dim))
         # Unpooling is linear, so the first layer runs before it, on the supertokens.
         spread = F.supertoken_unpool(assignment, self.first(supertokens).unsqueeze(-2)).squeeze(-2)

@@ -11,10 +11,12 @@ from pointattn.packing import Packing
 
 
 class PointAndChannelAttention(nn.Module):
-    """DT-Net: multi-head point-wise and channel-wise attention side by side, summed.
+    """DT-Net's layer, which adds the results of multi-head point-wise and channel-wise attention.
 
     Args:
-        unit_norm: as for `ChannelAttention`. False is the formula as published.
+        dim: the number of channels, in and out.
+        heads: the number of heads that share the channels.
+        unit_norm: as for `ChannelAttention`. False gives the formula as published.
     """
 
     def __init__(self, dim: int, heads: int = 4, unit_norm: bool = True) -> None:
@@ -23,15 +25,27 @@ class PointAndChannelAttention(nn.Module):
         self.channel = ChannelAttention(dim, heads, unit_norm)
 
     def forward(self, x: Tensor, packing: Packing | None = None) -> Tensor:
-        """x: (batch, points, dim), or packed (total, dim). Returns a tensor like x."""
+        """Attend over the points and over the channels.
+
+        Args:
+            x: the features, (batch, points, dim), or packed (total, dim).
+            packing: where each cloud lies among packed points.
+
+        Returns:
+            A tensor shaped like x.
+        """
         return self.point(x, packing=packing) + self.channel(x, packing)
 
 
 class ChannelAffinityAttention(nn.Module):
-    """GBNet's CAA: `x + alpha v softmax(-k^T q)`, so each channel draws on those least like it. alpha starts at 0.
+    """GBNet's channel-wise affinity attention (CAA), which computes `x + alpha v softmax(-k^T q)`.
+
+    Each channel draws on those least like it. The learned factor alpha starts at 0.
 
     Args:
-        points: the size of every cloud. q and k project the points axis to an eighth of it, so order matters too.
+        dim: the number of channels, in and out.
+        points: the size of every cloud. The queries and keys project the points axis to an eighth of its length, so the
+            order of the points matters too.
     """
 
     def __init__(self, dim: int, points: int) -> None:
@@ -43,7 +57,14 @@ class ChannelAffinityAttention(nn.Module):
         self.alpha = nn.Parameter(torch.zeros(()))
 
     def forward(self, x: Tensor) -> Tensor:
-        """(batch, points, dim) in and out."""
+        """Mix the channels of every point.
+
+        Args:
+            x: the features, (batch, points, dim), with as many points as the layer was built for.
+
+        Returns:
+            A tensor shaped like x.
+        """
         check_shape("x", x, ("batch", "points", self.dim))
         check_not_free(x.shape[1], f"ChannelAffinityAttention has weights for each of its {self.points} points")
         check_shape("x", x, ("batch", self.points, self.dim))
@@ -53,10 +74,13 @@ class ChannelAffinityAttention(nn.Module):
 
 
 class CoordinateChannelAttention(nn.Module):
-    """Transformer-Conv: `Linear(max(softmax(q * k) * v))`, with q from the coordinates, k from x and v from k.
+    """Transformer-Conv's layer, which computes `Linear(max(softmax(q * k) * v))`.
+
+    It makes q from the coordinates, k from the features, and v from k.
 
     Args:
-        candidates: q, k and v have this many channels for each of the dim. The softmax and the maximum run over them.
+        dim: the number of channels, in and out.
+        candidates: how many values q, k and v hold for each channel. The softmax and the maximum run over these.
     """
 
     def __init__(self, dim: int, candidates: int = 4) -> None:
@@ -68,7 +92,16 @@ class CoordinateChannelAttention(nn.Module):
         self.projection = nn.Linear(dim, dim)
 
     def forward(self, x: Tensor, xyz: Tensor, packing: Packing | None = None) -> Tensor:
-        """x: (batch, points, dim) and xyz: (batch, points, 3), or both packed. Each cloud is centred on its mean."""
+        """Weigh each point's channels by where the point lies.
+
+        Args:
+            x: the features, (batch, points, dim), or packed (total, dim).
+            xyz: the coordinates, (batch, points, 3), or packed (total, 3). The layer centres each cloud on its mean.
+            packing: where each cloud lies among packed points.
+
+        Returns:
+            A tensor shaped like x.
+        """
         check_clouds("x", x, packing, self.dim)
         check_shape("xyz", xyz, (*x.shape[:-1], 3))
         check_float("xyz", xyz, x.device)

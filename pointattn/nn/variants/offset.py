@@ -15,7 +15,13 @@ _EPS = 1e-9
 
 
 class OffsetAttention(nn.Module):
-    """PCT: `x + LBR(x - offset_attention(q, k, v))`, where q and k are one projection, a quarter as wide as x."""
+    """The Point Cloud Transformer's (PCT's) layer, `x + LinearNormReLU(x - offset_attention(q, k, v))`.
+
+    The queries and keys are one projection, a quarter as wide as x.
+
+    Args:
+        dim: the number of channels, in and out, which is at least 4.
+    """
 
     def __init__(self, dim: int) -> None:
         super().__init__()
@@ -25,14 +31,28 @@ class OffsetAttention(nn.Module):
         self.merge = LinearNormReLU(dim, dim)
 
     def forward(self, x: Tensor, packing: Packing | None = None) -> Tensor:
-        """x: (batch, points, dim), or packed (total, dim). Returns a tensor like x."""
+        """Let every point attend to every point of its cloud.
+
+        Args:
+            x: the features, (batch, points, dim), or packed (total, dim).
+            packing: where each cloud lies among packed points.
+
+        Returns:
+            A tensor shaped like x.
+        """
         check_clouds("x", x, packing, self.dim)
         qk = apply_linear(self.qk, x)
         return x + self.merge(x - one_head_offset_attention(qk, qk, apply_linear(self.v, x), packing))
 
 
 class RelationAttention(nn.Module):
-    """RAM: `relu(W (x - A v))`, where A is the softmax of q's and k's cosines, with each column divided by its sum."""
+    """The relation attention module (RAM), which computes `relu(W (x - A v))`.
+
+    A is the softmax of the cosines between queries and keys, with each column then divided by its sum.
+
+    Args:
+        dim: the number of channels, in and out, which is at least 4.
+    """
 
     def __init__(self, dim: int) -> None:
         super().__init__()
@@ -42,7 +62,15 @@ class RelationAttention(nn.Module):
         self.projection = nn.Linear(dim, dim)
 
     def forward(self, x: Tensor, packing: Packing | None = None) -> Tensor:
-        """x: (batch, points, dim), or packed (total, dim). Returns a tensor like x."""
+        """Let every point attend to every point of its cloud.
+
+        Args:
+            x: the features, (batch, points, dim), or packed (total, dim).
+            packing: where each cloud lies among packed points.
+
+        Returns:
+            A tensor shaped like x.
+        """
         check_clouds("x", x, packing, self.dim)
         v = apply_linear(self.v, x).unsqueeze(-2)
         q, k = (normalize(at_least_float32(layer(x)), dim=-1).to(v.dtype).unsqueeze(-2) for layer in (self.q, self.k))

@@ -27,26 +27,58 @@ class _Projected(nn.Module):
 
 
 class InputResidualAttention(_Projected):
-    """Point Attention (P-A): `x + attention(q, k, v)`."""
+    """Point Attention (P-A), which computes `x + attention(q, k, v)`.
+
+    Args:
+        dim: the number of channels, in and out.
+        heads: the number of heads that share the channels.
+    """
 
     def forward(self, x: Tensor, packing: Packing | None = None) -> Tensor:
+        """Let every point attend to every point of its cloud.
+
+        Args:
+            x: the features, (batch, points, dim), or packed (total, dim).
+            packing: where each cloud lies among packed points.
+
+        Returns:
+            A tensor shaped like x.
+        """
         return x + self._attend(x, packing)[0]
 
 
 class ValueResidualAttention(_Projected):
-    """Attentional ShapeContextNet (A-SCN): `v + LBR(attention(q, k, v))`."""
+    """The attentional ShapeContextNet (A-SCN), which computes `v + LinearNormReLU(attention(q, k, v))`.
+
+    Args:
+        dim: the number of channels, in and out.
+        heads: the number of heads that share the channels.
+    """
 
     def __init__(self, dim: int, heads: int = 1) -> None:
         super().__init__(dim, heads)
         self.merge = LinearNormReLU(dim, dim)
 
     def forward(self, x: Tensor, packing: Packing | None = None) -> Tensor:
+        """Let every point attend to every point of its cloud.
+
+        Args:
+            x: the features, (batch, points, dim), or packed (total, dim).
+            packing: where each cloud lies among packed points.
+
+        Returns:
+            A tensor shaped like x.
+        """
         attended, v = self._attend(x, packing)
         return v + self.merge(attended)
 
 
 class SelfCorrelation(nn.Module):
-    """LighTN: `Linear(attention(x, x, x))`, with no projection to queries, keys or values."""
+    """LighTN's layer, `Linear(attention(x, x, x))`, which has no projection to queries, keys or values.
+
+    Args:
+        dim: the number of channels, in and out.
+    """
 
     def __init__(self, dim: int) -> None:
         super().__init__()
@@ -55,13 +87,28 @@ class SelfCorrelation(nn.Module):
         self.projection = nn.Linear(dim, dim)
 
     def forward(self, x: Tensor, packing: Packing | None = None) -> Tensor:
+        """Let every point attend to every point of its cloud.
+
+        Args:
+            x: the features, (batch, points, dim), or packed (total, dim).
+            packing: where each cloud lies among packed points.
+
+        Returns:
+            A tensor shaped like x.
+        """
         check_clouds("x", x, packing, self.dim)
         x = x.unsqueeze(-2)
         return apply_linear(self.projection, F.point_attention(x, x, x, packing=packing).squeeze(-2))
 
 
 class ShiftedHeadAttention(nn.Module):
-    """PU-Transformer's SC-MSA: 7 heads, each a window of dim / 4 channels that overlaps half of the one before."""
+    """PU-Transformer's shifted-channel attention (SC-MSA).
+
+    It has 7 heads. Each is a window of dim / 4 channels that overlaps half of the one before.
+
+    Args:
+        dim: the number of channels, in and out, which is a multiple of 8.
+    """
 
     def __init__(self, dim: int) -> None:
         super().__init__()
@@ -71,15 +118,29 @@ class ShiftedHeadAttention(nn.Module):
         self.projection = nn.Linear(7 * dim // 4, dim)
 
     def forward(self, x: Tensor, packing: Packing | None = None) -> Tensor:
+        """Let every point attend to every point of its cloud.
+
+        Args:
+            x: the features, (batch, points, dim), or packed (total, dim).
+            packing: where each cloud lies among packed points.
+
+        Returns:
+            A tensor shaped like x.
+        """
         check_clouds("x", x, packing, self.dim)
         q, k, v = apply_linear(self.qkv, x).unflatten(-1, (3, -1)).unfold(-1, self.dim // 4, self.dim // 8).unbind(-3)
         return apply_linear(self.projection, F.point_attention(q, k, v, packing=packing).flatten(-2))
 
 
 class GroupShuffleAttention(nn.Module):
-    """GSA: `GroupNorm(x + shuffle(attention(u, u, elu(u))))`, where each group of channels projects to its own u.
+    """Group shuffle attention (GSA), which computes `GroupNorm(x + shuffle(attention(u, u, elu(u))))`.
 
-    The shuffle deals each group's channels out to all groups. The norm takes its statistics over each cloud.
+    Each group of channels projects to its own u. The shuffle deals each group's channels out to all groups, and the
+    norm takes its statistics over each cloud.
+
+    Args:
+        dim: the number of channels, in and out.
+        groups: the number of groups that share the channels.
     """
 
     def __init__(self, dim: int, groups: int = 8) -> None:
@@ -90,6 +151,15 @@ class GroupShuffleAttention(nn.Module):
         self.norm = nn.GroupNorm(groups, dim)
 
     def forward(self, x: Tensor, packing: Packing | None = None) -> Tensor:
+        """Let every point attend to every point of its cloud.
+
+        Args:
+            x: the features, (batch, points, dim), or packed (total, dim).
+            packing: where each cloud lies among packed points.
+
+        Returns:
+            A tensor shaped like x.
+        """
         check_clouds("x", x, packing, self.dim)
         u = torch.einsum("...gi,goi->...go", x.unflatten(-1, (self.groups, -1)), self.weight)
         x = x + F.point_attention(u, u, elu(u), packing=packing).mT.flatten(-2)

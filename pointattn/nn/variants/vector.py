@@ -29,10 +29,11 @@ class VectorAttention(nn.Module):
     Large inputs keep no (points, neighbours, channels) tensor for the backward pass.
 
     Args:
-        dim: channels in, and by default out.
+        dim: the number of channels of the input.
+        out_dim: the number of channels of the result, which is `dim` by default.
         share: how many channels share a weight. Channel c takes weight `c mod (out_dim / share)`.
-        neighbors: how many, the point itself included. In a smaller cloud the spare slots get no weight, and count
-            as the point itself in the statistics of the BatchNorms.
+        neighbors: the number of neighbours, the point itself included. In a smaller cloud the spare slots get no
+            weight, and count as the point itself in the statistics of the BatchNorms.
     """
 
     def __init__(self, dim: int, out_dim: int | None = None, share: int = 8, neighbors: int = 16) -> None:
@@ -50,7 +51,16 @@ class VectorAttention(nn.Module):
         )
 
     def forward(self, x: Tensor, xyz: Tensor, packing: Packing | None = None) -> Tensor:
-        """x: (batch, points, dim) and xyz: (batch, points, 3), or both packed. Returns (..., out_dim)."""
+        """Let every point attend to its nearest neighbours.
+
+        Args:
+            x: the features, (batch, points, dim), or packed (total, dim).
+            xyz: the coordinates, (batch, points, 3), or packed (total, 3).
+            packing: where each cloud lies among packed points.
+
+        Returns:
+            (batch, points, out_dim), or packed (total, out_dim).
+        """
         check_clouds("x", x, packing, self.dim)
         self._check_coordinates(xyz, x)
         found = F.knn(xyz.detach(), xyz.detach(), self.neighbors, packing=packing).index
