@@ -23,8 +23,8 @@ class Operator:
     Args:
         run: the annotated function. Its first argument is a tensor, and its results are fresh tensors.
         fake: makes empty results of the same shapes, strides and dtypes.
-        save, backward: as `setup_context` and `backward` of `torch.library.register_autograd`. Without them,
-            differentiating through the results raises.
+        save: as `setup_context` of `torch.library.register_autograd`.
+        backward: as `backward` of that function. Without it, differentiating through the results raises an error.
         schema: for a function whose annotations do not spell out its arguments.
         saves_output: whether `save` keeps the first of several results. Callers may still change it in place, so
             `backward` must compute it again if `is_output_changed`.

@@ -16,7 +16,9 @@ def channel_attention(
     """Mix each head's channels by how they correlate over the cloud.
 
     Args:
-        q, k, v: (batch, points, heads, dim).
+        q: (batch, points, heads, dim).
+        k: like q.
+        v: like q.
         scale: a number, or (heads, 1, 1).
     """
     return mix_channels(functional.dropout(mixing_weights(q, k, scale, unit_norm), dropout), v)
