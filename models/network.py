@@ -9,6 +9,7 @@ from pointattn.nn.blocks.cloudwise import cloud_max, to_points
 from pointattn.nn.blocks.fixed_point import centre_clouds, shuffled_order
 from pointattn.nn.blocks.layers import take_points
 from pointattn.packing import Packing
+from pointattn.reference.geometry import length
 from pointattn.torch_internals import assert_on_device
 
 
@@ -70,7 +71,7 @@ class Network[Config: NetworkConfig](nn.Module):
 
         xyz = centre_clouds(xyz, weight.dtype, packing)
         if self.config.extent is None:
-            radius = cloud_max(torch.linalg.vector_norm(xyz, dim=-1, keepdim=True), packing)
+            radius = cloud_max((length(xyz) if xyz.requires_grad else xyz.norm(dim=-1))[..., None], packing)
             xyz = xyz / to_points(torch.where(radius > 0, radius, 1), packing)
         else:
             xyz = xyz / self.config.extent

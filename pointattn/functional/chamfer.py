@@ -5,7 +5,7 @@ from torch import Tensor
 
 from pointattn.backend import current_backend
 from pointattn.functional.coordinates import read_search
-from pointattn.functional.geometry import knn
+from pointattn.functional.geometry import search_nearest
 from pointattn.ops.channel import gram
 from pointattn.packing import Packing
 from pointattn.reference import geometry as reference
@@ -42,9 +42,7 @@ def chamfer_distance(
 def _mean_distance(
     source: Tensor, target: Tensor, squared: bool, packing: Packing | None, target_packing: Packing | None
 ) -> Tensor:
-    distance = knn(target, source, 1, packing=target_packing, query_packing=packing).distance.squeeze(-1)
-    if squared:
-        distance = distance.square()
+    distance = search_nearest(target, source, 1, target_packing, packing, squared).distance.squeeze(-1)
     if packing is None:
         return distance.sum(1) / torch.sym_max(distance.shape[1], 1)
     # Unlike `segment_reduce`, this operator has second derivatives, and keeps its digits without float64.

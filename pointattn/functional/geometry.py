@@ -52,7 +52,7 @@ def knn(
         coordinates, and is float32 unless they are float64.
     """
     xyz, queries, query_packing = read_search(xyz, queries, packing, query_packing, "dims")
-    return _nearest(xyz, queries, check_integer("k", k, 1), packing, query_packing)
+    return search_nearest(xyz, queries, check_integer("k", k, 1), packing, query_packing)
 
 
 def ball_query(
@@ -117,8 +117,8 @@ def interpolate(
     check_shape("features", features, (*xyz.shape[:-1], "channels"))
     check_float("features", features, xyz.device)
     (features,) = autocast_features(features=features)
-    index, distance = _nearest(xyz, queries, 3, packing, query_packing)
-    weight = add_tiny(distance.square(), 1e-8).reciprocal()  # 0 for a missing neighbour
+    index, squared = search_nearest(xyz, queries, 3, packing, query_packing, squared=True)
+    weight = add_tiny(squared, 1e-8).reciprocal()  # 0 for a missing neighbour
     first, second, third = weight.unbind(-1)  # on a CPU, `sum` is slow along so short an axis
     weight = weight / (first + second + third).clamp(min=torch.finfo(weight.dtype).tiny)[..., None]
     table, rows = _batched(*_alike(features, index, query_packing))
@@ -182,26 +182,29 @@ def group(features: Tensor, index: Tensor) -> Tensor:
     return (table.index_select(0, rows) if table.is_cpu else table[rows]).view(*index.shape, channels)
 
 
-def _nearest(xyz: Tensor, queries: Tensor, k: int, packing: Packing | None, query_packing: Packing | None) -> Neighbors:
-    """`knn`, for arguments that have been checked."""
+def search_nearest(
+    xyz: Tensor, queries: Tensor, k: int, packing: Packing | None, query_packing: Packing | None, squared: bool = False
+) -> Neighbors:
+    """`knn`, for checked arguments. Squaring its distances afterwards would lose their second derivative at 0."""
     backend = current_backend()
     if backend == "reference":
         index = reference.knn(xyz, queries, k, packing, query_packing)
     else:
         bounds = (bounds_of(packing, xyz), bounds_of(query_packing, xyz))
         if not (_is_differentiated(xyz) or _is_differentiated(queries)):
-            return Neighbors(*KNN(xyz, queries, *bounds, k, backend))
+            index, distance = KNN(xyz, queries, *bounds, k, backend)
+            return Neighbors(index, distance.square() if squared else distance)
         index, distance = KNN(xyz.detach(), queries.detach(), *bounds, k, backend)
-        if xyz.shape[-1] > 3 and _is_plain_autograd(xyz, queries):
+        if xyz.shape[-1] > 3 and not squared and _is_plain_autograd(xyz, queries):
             return Neighbors(index, _MeasuredDistances.apply(distance, queries, *_alike(xyz, index, query_packing)))
-    return Neighbors(index, _measure(queries, *_alike(xyz, index, query_packing)))
+    return Neighbors(index, _measure(queries, *_alike(xyz, index, query_packing), squared))
 
 
-def _measure(queries: Tensor, xyz: Tensor, index: Tensor) -> Tensor:
+def _measure(queries: Tensor, xyz: Tensor, index: Tensor, squared: bool = False) -> Tensor:
     """The distances to the neighbours, in operations that autograd can follow."""
     missing = index < 0
-    offsets = group(xyz, index) - queries[..., None, :]
-    return offsets.masked_fill(missing[..., None], 0).norm(dim=-1).masked_fill(missing, torch.inf)
+    offsets = (group(xyz, index) - queries[..., None, :]).masked_fill(missing[..., None], 0)
+    return (offsets.square().sum(-1) if squared else reference.length(offsets)).masked_fill(missing, torch.inf)
 
 
 class _MeasuredDistances(torch.autograd.Function):

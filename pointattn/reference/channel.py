@@ -27,12 +27,17 @@ def channel_attention(
 def mixing_weights(q: Tensor, k: Tensor, scale: float | Tensor, unit_norm: bool) -> Tensor:
     """(batch, heads, target, source): how much of each source channel goes into each target channel."""
     if unit_norm:
-        q, k = (functional.normalize(x.to(sum_dtype(x)), dim=1, eps=NORM_FLOOR).to(x.dtype) for x in (q, k))
+        q, k = (_unit_channels(x.to(sum_dtype(x))).to(x.dtype) for x in (q, k))
     if q.dtype == torch.float16:  # sums over a large cloud leave its range
         q, k = q.float(), k.float()
     with torch.autocast(q.device.type, enabled=False):
         affinity = einsum(q, k, "b n h target, b n h source -> b h target source")
     return (scale * affinity).softmax(dim=-1)
+
+
+def _unit_channels(x: Tensor) -> Tensor:
+    """Unlike `functional.normalize`, this has second derivatives for a channel of zeros."""
+    return x / x.square().sum(1, keepdim=True).clamp(min=NORM_FLOOR**2).sqrt()
 
 
 def mix_channels(mixing: Tensor, v: Tensor) -> Tensor:

@@ -43,11 +43,18 @@ def chamfer_distance(
     """(clouds,): the sum of the mean distances in both directions."""
     sums = [xyz.new_empty(0)]
     for (_, points), (_, others) in zip(_clouds(xyz, packing), _clouds(other, other_packing), strict=True):
-        distances = (points[:, None] - others[None]).norm(dim=-1).nan_to_num(torch.inf, torch.inf)
+        offsets = points[:, None] - others[None]
+        distances = (offsets.square().sum(-1) if squared else length(offsets)).nan_to_num(torch.inf, torch.inf)
         nearest = [pad(matrix, (0, 1), value=torch.inf).min(1).values for matrix in (distances, distances.T)]
-        there, back = ((x.square() if squared else x).sum(0, keepdim=True) / max(len(x), 1) for x in nearest)
+        there, back = (x.sum(0, keepdim=True) / max(len(x), 1) for x in nearest)
         sums.append(there + back)
     return torch.cat(sums)
+
+
+def length(vectors: Tensor) -> Tensor:
+    """The Euclidean norm over the last axis. At 0 its second derivatives are 0, where those of `norm` are NaN."""
+    is_zero = (vectors == 0).all(-1)
+    return vectors.masked_fill(is_zero[..., None], 1).norm(dim=-1).masked_fill(is_zero, 0)
 
 
 def group(features: Tensor, index: Tensor) -> Tensor:

@@ -10,6 +10,7 @@ from pointattn import functional as F
 from pointattn.ops import formulas
 from tests.attention import every_operator, randn
 from tests.layers import LAYERS
+from tests.models.tiny import tiny
 from tests.parity import OPERATORS, Sizes
 from tests.support import DEVICE
 
@@ -23,10 +24,13 @@ def loss_of(outputs):
 
 def derivatives(function, inputs, order=2, parameters=()):
     """The last of a chain of gradients, each that of a penalty on the one before."""
+    torch.manual_seed(1)  # some layers draw noise in training
     inputs = [x.detach().requires_grad_() for x in inputs]
     loss = loss_of(function(*inputs))
     for _ in range(order - 1):
-        loss = sum(x.square().sum() for x in torch.autograd.grad(loss, inputs, create_graph=True))
+        loss = sum(
+            x.square().sum() for x in torch.autograd.grad(loss, inputs, create_graph=True, materialize_grads=True)
+        )
     return torch.autograd.grad(loss, [*inputs, *parameters], materialize_grads=True)
 
 
@@ -147,6 +151,30 @@ def test_grouping(backend, order):
 
     inputs = randn(7, 2), randn(7, 3), randn(7, 3)
     assert_as_reference(lambda: derivatives(function, inputs, order), 1e-4)
+
+
+@pytest.mark.parametrize("name", ["torch", "reference"])
+@pytest.mark.parametrize("packing", [None, Packing.from_lengths([2, 3])])
+def test_the_chamfer_distance_curves_where_points_coincide(name, packing):
+    other = randn(*([5] if packing else [1, 5]), 3)
+    with use_backend(name):
+        hessian = torch.autograd.functional.hessian(
+            lambda x: F.chamfer_distance(x, other, packing=packing).sum(), other
+        )
+    sizes = torch.tensor([2, 2, 3, 3, 3] if packing else [5] * 5, device=DEVICE)
+    torch.testing.assert_close(hessian.view(15, 15), (4 / sizes).repeat_interleave(3).diag())
+
+
+def test_lengths_of_zero_have_finite_second_derivatives():
+    cube = torch.cartesian_prod(*[torch.arange(3.0, device=DEVICE)] * 3)[None]  # one point is the mean of all
+    dead = torch.cat([randn(1, 5, 1, 2), torch.zeros(1, 5, 1, 1, device=DEVICE)], dim=3)
+    for function, x in [
+        (lambda xyz: F.knn(xyz, xyz, 2).distance, cube),
+        (tiny("3dlst").eval(), cube),
+        (lambda x: F.channel_attention(dead, dead + 0 * x, x, unit_norm=True), dead),
+    ]:
+        with use_backend("torch"):
+            assert derivatives(function, [x])[0].isfinite().all()
 
 
 @pytest.mark.parametrize("name", LAYERS)
