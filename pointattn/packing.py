@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from pointattn.assertions import is_free_to_read, require
+from pointattn.portable import find_spans
 
 Integers = Tensor | Sequence[int]
 
@@ -171,7 +172,7 @@ class Packing:
         Args:
             device: of the result.
         """
-        return torch.bucketize(torch.arange(self.total, device=device), self.bounds_on(device)[1:], right=True)
+        return find_spans(torch.arange(self.total, device=device), self.bounds_on(device)[1:])
 
     def __repr__(self) -> str:
         return f"Packing(lengths={_preview(self.lengths)})"

@@ -1,5 +1,6 @@
 """Operations that ONNX's exporter refuses or gets wrong when they are written in the usual way."""
 
+import torch
 from torch import Tensor
 
 from pointattn.torch_internals import is_exporting_to_onnx
@@ -8,6 +9,11 @@ from pointattn.torch_internals import is_exporting_to_onnx
 def add_tiny(x: Tensor, tiny: float) -> Tensor:
     """`x + tiny`, for float32 or float64. ONNX's optimiser takes a constant of 1e-8 or less for 0, and drops it."""
     return (x * 2.0**32 + tiny * 2.0**32) * 2.0**-32 if is_exporting_to_onnx() else x + tiny
+
+
+def find_spans(rows: Tensor, ends: Tensor) -> Tensor:
+    """The span that holds each row, given each span's end. ONNX would get a search just deep enough for the example."""
+    return (rows[:, None] >= ends).sum(1) if is_exporting_to_onnx() else torch.bucketize(rows, ends, right=True)
 
 
 def stable_argsort(keys: Tensor, descending: bool = False) -> Tensor:

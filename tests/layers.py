@@ -153,7 +153,7 @@ LAYERS = {
     "PointTransformerLayer": Layer(lambda: InTwoClouds("first"), (("points", DIM), ("points", 3))),
     "PointTransformerLayer, zeros": Layer(lambda: InTwoClouds("zeros"), (("points", DIM), ("points", 3))),
 }
-OTHER_SIZES = [{"batch": 1, "points": 2, "tokens": 1}, {"batch": 3, "points": 70, "tokens": 9}]
+OTHER_SIZES = [{"batch": 1, "points": 2, "tokens": 1}, {"batch": 9, "points": 40, "tokens": 9}]
 
 
 def exported(*names):

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from pointattn.portable import find_spans
 from pointattn.reference.geometry import squared_distances
 
 
@@ -15,7 +16,7 @@ def knn(xyz: Tensor, queries: Tensor, _bounds: None, _query_bounds: None, k: int
 
 
 def knn_by_offset(xyz: Tensor, offset: Tensor, k: int, *_: object) -> Tensor:
-    cloud = (torch.arange(xyz.shape[0], device=xyz.device)[:, None] >= offset).sum(1)
+    cloud = find_spans(torch.arange(xyz.shape[0], device=xyz.device), offset)
     wide = xyz.to(torch.promote_types(xyz.dtype, torch.float32))
     return _lowest(squared_distances(wide, wide).masked_fill(cloud[:, None] != cloud, torch.inf), k)[0]
 

@@ -12,7 +12,7 @@ from tests.layers import LAYERS, OTHER_SIZES, Chain, exported
 pytestmark = pytest.mark.filterwarnings("ignore")
 
 
-@pytest.mark.parametrize("name", exported("XCA", "SupertokenAttention, hard", "PointTransformerLayer"))
+@pytest.mark.parametrize("name", exported("XCA", "voxels and back", "PointTransformerLayer"))
 def test_a_layer_takes_other_sizes(name):
     case = LAYERS[name]
     layer = case.build().eval()
