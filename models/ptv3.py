@@ -18,6 +18,7 @@ from pointattn.nn import LinearNormReLU, SerializedAttention, SubmanifoldConv3d,
 from pointattn.ops.linear import apply_linear
 from pointattn.packing import Packing
 from pointattn.segments import reduce_rows
+from pointattn.torch_internals import is_exporting_to_onnx
 
 _HEAD_WIDTH = 16
 _GEOMETRY_WIDTH = 16  # the shape of a neighbourhood, its size, and where its point lies in its voxel
@@ -91,6 +92,8 @@ class PTv3(Network[PTv3Config]):
         self.head = Segmenter(config, width, (width, width))
 
     def encode(self, x: Tensor, xyz: Tensor, packing: Packing | None) -> tuple[Tensor]:
+        if is_exporting_to_onnx():
+            raise NotImplementedError("ptv3 packs its voxels, and ONNX takes no packed clouds: use torch.export")
         # A cloud with a NaN becomes one voxel. Its features still carry the NaN to its logits.
         scaled = from_corner(xyz / self.config.voxel_size, packing).nan_to_num()
         grid = F.voxel_grid(scaled, 1.0, packing)

@@ -174,9 +174,11 @@ def opaque_size(size: Any) -> Any:
     return known_positive(torch.scalar_tensor(size, dtype=torch.int64, device="cpu").item())
 
 
-def known_positive(size: Any) -> Any:
-    """Tells a tracer that a size which depends on a tensor's values is at least 1. The graph asserts it."""
+def known_positive(size: Any, most: int | None = None) -> Any:
+    """Tells a tracer that a size which depends on a tensor's values is from 1 to `most`. The graph asserts it."""
     torch._check(size >= 1)
+    if most is not None:
+        torch._check(size <= most)
     return size
 
 

@@ -10,6 +10,7 @@ from torch import Tensor
 from pointattn.assertions import require
 from pointattn.backend import current_backend
 from pointattn.checks import check_clouds, check_float, check_integer, check_shape
+from pointattn.functional.coordinates import MAX_POINTS
 from pointattn.ops.curves import BITS, CURVE_CODES
 from pointattn.packing import Packing, packing_of_rows
 from pointattn.portable import stable_argsort
@@ -100,8 +101,8 @@ def voxelize(grid: Tensor, stride: int = 1, packing: Packing | None = None) -> V
     codes = codes[order]
     is_new = (codes.diff(prepend=codes[:1] - 1) != 0) | (cloud.diff(prepend=cloud[:1]) != 0)
     starts = is_new.nonzero().squeeze(1)
-    if torch.compiler.is_exporting():  # BatchNorm asks whether its input is empty
-        known_positive(starts.shape[0])
+    if torch.compiler.is_compiling() and not is_certain(clouds.total == 0):
+        known_positive(starts.shape[0], MAX_POINTS)  # later layers ask whether there are no rows, or too many
     parents = torch.empty_like(order).scatter(0, order, is_new.cumsum(0) - 1)
     return Voxels(
         take_rows(grid.flatten(0, -2), order[starts]),

@@ -17,6 +17,17 @@ def test_memory_is_linear_in_the_points_of_a_surface():
     assert kept(80) < 4.1 * kept(40)
 
 
+def test_evaluation_compiles_as_one_graph_for_any_number_of_voxels():
+    torch.compiler.reset()
+    net = tiny("ptv3", depths=(1,), attention=False).eval()
+    compiled = torch.compile(net, fullgraph=True, backend="eager")
+    for spread, stance in [(1, "default"), (0, "fail_on_recompile")]:
+        xyz = spread * torch.rand(1, 80, 3, device=DEVICE)
+        with torch.compiler.set_stance(stance):
+            logits = compiled(xyz)
+        torch.testing.assert_close(logits, net(xyz))
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
