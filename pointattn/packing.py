@@ -28,6 +28,8 @@ class Packing:
         bounds: (clouds + 1,) integers that rise from 0. Cloud c is rows `bounds[c]` to `bounds[c + 1]`.
     """
 
+    _total: int | None
+
     def __init__(self, bounds: Integers) -> None:
         values = _read_integers("bounds", bounds)
         if len(values) < 2 or values[0] != 0 or (values.diff() < 0).any():

@@ -165,7 +165,8 @@ def cut_patches(order: Tensor | None, patch_size: int, x: Tensor, packing: Packi
 
 def _equal_patches(order: Tensor, ranks: Tensor, size: int, clouds: int, points: int) -> Patches:
     """Patches of one length, since ONNX takes no packs. A cloud's last patch repeats some queries in vain."""
-    length, count = torch.sym_min(points, size), (points + size - 1) // size
+    length: Any = torch.sym_min(points, size)
+    count = (points + size - 1) // size
     starts = (torch.arange(count, device=order.device) * size).clamp(max=points - length)
     places = starts[:, None] + torch.arange(length, device=order.device)
     rows = order.view(clouds, points).index_select(1, places.flatten()).flatten()
@@ -189,7 +190,7 @@ def _attend_as_batch(scores: Scores, v: Tensor, patches: Patches) -> Tensor:
     return run_attention(scores._replace(**terms), take(v), current_backend())[0].flatten(0, 1)
 
 
-def _count_patches(size: int, x: Tensor, packing: Packing | None) -> tuple[int, int]:
+def _count_patches(size: int, x: Tensor, packing: Packing | None) -> tuple[Any, Any]:
     """The numbers of patches (at least 1) and of their keys, or upper limits if the host does not know the lengths."""
     if packing is None:
         patches = (x.shape[1] + size - 1) // size * x.shape[0]
