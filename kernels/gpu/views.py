@@ -21,7 +21,7 @@ _MAX_ROW_STRIDE = 1 << 22
 
 
 class View(NamedTuple):
-    """A kernel argument: features, (batch, rows, heads, width). The strides pass through `clouds.encode`.
+    """A kernel argument: features, (batch, rows, heads, width). The strides pass through `segments.encode`.
 
     In a tuple that may hold None, views go first: Triton 3.6 loses the constants of a nested tuple that follows None.
     """

@@ -10,7 +10,7 @@ import triton.language as tl
 
 from pointattn import functional as F
 from pointattn import use_backend
-from pointattn.kernels.gpu import device, offline, relaunch, segments
+from pointattn.kernels.gpu import device, offline, relaunch, replay, segments
 from pointattn.kernels.gpu import triton_internals as internals
 
 
@@ -41,6 +41,9 @@ class RecordingDriver(internals.AbsentDriver):
 def describe(argument):
     if isinstance(argument, tuple):
         return [describe(item) for item in argument]
+    if isinstance(argument, replay.Slot):  # the driver asks any pointer argument for just its address
+        assert argument.data_ptr() == argument.tensor.data_ptr()
+        return describe(argument.tensor)
     return f"{argument.dtype} {argument.shape}" if isinstance(argument, torch.Tensor) else repr(argument)
 
 
@@ -84,7 +87,7 @@ def compiled():
 
 
 def relaunches():
-    """The same operators three times: compiled, launched again at a new size, and through Triton at that size."""
+    """The same operators compiled, launched again at a new size, through Triton at that size, and until replayed."""
     driver, rounds = RecordingDriver(86), []
     with (
         internals.use_driver(driver),
@@ -92,7 +95,7 @@ def relaunches():
         mock.patch.object(triton.JITFunction, "run", autospec=True, side_effect=triton.JITFunction.run) as search,
         use_backend("triton"),
     ):
-        for points, forgets in ((40, False), (300, False), (300, True)):
+        for points, forgets in ((40, False), (300, False), (300, True), *[(300, False)] * 10):
             if forgets:
                 relaunch._compiled.clear()
             x, index = torch.zeros(1, points, 2, 16, dtype=torch.half), torch.zeros(1, points, 3, dtype=torch.int64)

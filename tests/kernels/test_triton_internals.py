@@ -52,7 +52,8 @@ def test_multiplications_fuse_with_additions(seen):
 
 
 def test_a_relaunch_skips_tritons_search_and_hands_the_driver_the_same(seen):
-    first, again, through_triton = seen["relaunches"]
+    first, again, through_triton, *later = seen["relaunches"]
     assert [first["searches"], again["searches"], through_triton["searches"]] == [2, 0, 2]
     assert len(again["launches"]) == 2
     assert again["launches"] == through_triton["launches"] != first["launches"]
+    assert later == [again] * 10  # the last ones are replays
