@@ -6,7 +6,6 @@ from hypothesis import strategies as st
 from pointattn import functional as F
 from pointattn import nn
 from tests.distributed import cases
-from tests.distributed.pair import Pair
 from tests.support import DEVICE
 
 KERNELS = "triton" if DEVICE.type == "cuda" else "numba"
@@ -15,14 +14,6 @@ LAYERS = ["supertoken layer", "channel layer", "cross-attention layer"]
 # The points of each cloud on the first process and on the second, and whether they are packed.
 PACK = ([[150, 0, 4, 0, 1], [3, 6, 0, 0, 1]], True)
 SPLITS = [([[40, 40], [3, 3]], False), ([[0, 0], [9, 9]], False), PACK, ([[5, 2], [0, 0]], True)]
-
-
-@pytest.fixture(scope="module")
-def pair(tmp_path_factory):
-    pair = Pair(tmp_path_factory.mktemp("pair") / "store")
-    pair(cases.lower_the_gram_threshold)
-    yield pair
-    pair.close()
 
 
 @pytest.mark.parametrize("name", cases.OPERATORS)
