@@ -9,6 +9,9 @@ from torch.export import Dim
 
 from pointattn import compat, nn
 from pointattn import functional as F
+from pointattn.compat import knn_cuda, pointrope, torch_scatter
+from pointattn.compat.pointnet2_ops import pointnet2_modules
+from pointattn.compat.spconv import pytorch as spconv
 from tests.nn.variants.support import trained
 from tests.support import DEVICE
 
@@ -81,6 +84,22 @@ def in_patches(x, xyz):
     return F.patch_attention(heads, heads, heads, F.serialize(F.voxel_grid(xyz, 0.5)), patch_size=4)
 
 
+def pointnet2(abstract, propagate, x, xyz):
+    centres, features = abstract(xyz, x.mT)
+    return propagate(xyz, centres, x.mT, features)
+
+
+def sparse_convolution(conv, x, xyz):
+    indices = torch.cat([xyz[:, :1] > 0, xyz.floor() + 9], dim=1).int()
+    return conv(spconv.SparseConvTensor(x, indices, [20] * 3, 2)).features
+
+
+def small_stand_ins(rotate, search, x, xyz):
+    rows = rotate(x[:, None], xyz)[:, 0] + search(xyz, xyz + 1)[0][..., :1]
+    bounds = torch.arange(x.shape[0] + 1, device=x.device) * x.shape[1]
+    return torch_scatter.segment_csr(rows.flatten(0, 1), bounds, reduce="max")
+
+
 def down_and_up(aggregate, propagate, x, xyz):
     return propagate(*aggregate(x, xyz), x, xyz)
 
@@ -149,6 +168,13 @@ LAYERS = {
     ),
     "patch_attention": chain(in_patches),
     "voxels and back": chain(voxels_and_back, lambda: nn.VoxelPooling(DIM, 4), lambda: nn.VoxelUnpooling(4, DIM, DIM)),
+    "pointnet2_ops": chain(
+        pointnet2,
+        lambda: pointnet2_modules.PointnetSAModule([DIM, 4], 2, 1.5, 4),
+        lambda: pointnet2_modules.PointnetFPModule([DIM + 4, 4]),
+    ),
+    "spconv": chain(sparse_convolution, lambda: spconv.SubMConv3d(DIM, 3, 3), shapes=(("points", DIM), ("points", 3))),
+    "small stand-ins": chain(small_stand_ins, pointrope.PointROPE, lambda: knn_cuda.KNN(2, transpose_mode=True)),
     "chamfer_distance": chain(F.chamfer_distance, shapes=(XYZ, ("batch", "tokens", 3))),
     "PointTransformerLayer": Layer(lambda: InTwoClouds("first"), (("points", DIM), ("points", 3))),
     "PointTransformerLayer, zeros": Layer(lambda: InTwoClouds("zeros"), (("points", DIM), ("points", 3))),

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from pointattn.assertions import require
 from pointattn.compat.unsupported import check_options, describe_lack, missing_names
+from pointattn.portable import find_spans
 from pointattn.segments import REDUCTIONS, first_extremes, reduce_rows
 
 __all__ = ["scatter", "scatter_add", "scatter_max", "scatter_mean", "scatter_min", "scatter_sum", "segment_csr"]
@@ -40,7 +41,7 @@ def segment_csr(src: Tensor, indptr: Tensor, out: Tensor | None = None, reduce: 
     # Two further groups take any rows before the first boundary and after the last.
     sizes = bounds.diff(prepend=bounds.new_zeros(1), append=bounds.new_full((1,), src.shape[0]))
     require((sizes >= 0).all(), "indptr must never decrease, and must lie within the rows of src")
-    labels = torch.bucketize(torch.arange(src.shape[0], device=src.device), bounds, right=True)
+    labels = find_spans(torch.arange(src.shape[0], device=src.device), bounds)
     reduced = reduce_rows(_as_rows(src), labels, sizes, reduce)[1:-1]
     return reduced.view(reduced.shape[0], *src.shape[1:]).movedim(0, dim).contiguous()
 

@@ -30,23 +30,24 @@ def test_a_layer_takes_other_sizes(name):
         torch.testing.assert_close(program(*inputs), layer(*inputs))
 
 
-@pytest.mark.parametrize("variant", VARIANTS if EXPORTS_ALL else ["3dlst"])
+@pytest.mark.parametrize("variant", VARIANTS if EXPORTS_ALL else ["sca"])
 def test_a_network_takes_any_number_of_points(variant):
-    net = tiny(variant, attention=EXPORTS_ALL).eval()
+    net = tiny(variant).eval()
     program = export(net, (torch.rand(2, 99, 3, device=DEVICE),), dynamic_shapes=({0: Dim("B"), 1: Dim("N")},)).module()
     for shape in [(1, 1, 3), (3, 5, 3), (1, 300, 3)]:
         xyz = torch.rand(shape, device=DEVICE)
         torch.testing.assert_close(program(xyz), net(xyz))
 
 
-def test_a_network_takes_any_pack():
+@pytest.mark.parametrize("variant", VARIANTS if EXPORTS_ALL else ["3dlst"])
+def test_a_network_takes_any_pack(variant):
     def call(net, xyz, bounds):
         return net(xyz, packing=Packing.from_cu_seqlens(bounds))
 
     def pack(*bounds):
         return torch.rand(bounds[-1], 3, device=DEVICE), torch.tensor(bounds, device=DEVICE)
 
-    net = Chain(call, tiny("dtaformer", tokens=(8,), stem_levels=0, channel_attention=False)).eval()
+    net = Chain(call, tiny(variant, attention=EXPORTS_ALL)).eval()
     program = export(net, pack(0, 50, 99), dynamic_shapes=(({0: Dim("T")}, {0: Dim("clouds", min=3)}),)).module()
     xyz, bounds = pack(0, 1, 120, 127)
     torch.testing.assert_close(program(xyz, bounds), net(xyz, bounds))

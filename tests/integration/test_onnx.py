@@ -7,7 +7,8 @@ from torch.export import Dim
 
 from pointattn import Packing, compat, nn
 from pointattn import functional as F
-from tests.layers import LAYERS, OTHER_SIZES, Chain, exported
+from tests.layers import EXPORTS_ALL, LAYERS, OTHER_SIZES, Chain, exported
+from tests.models.tiny import VARIANTS, tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -22,6 +23,15 @@ def test_a_layer_takes_other_sizes(name):
         inputs = case.inputs(**sizes)
         arrays = {declared.name: x.cpu().numpy() for declared, x in zip(session.get_inputs(), inputs, strict=True)}
         torch.testing.assert_close(torch.from_numpy(session.run(None, arrays)[0]), layer(*inputs).cpu())
+
+
+@pytest.mark.skipif(not EXPORTS_ALL, reason="a network takes half a minute; set POINTATTN_EXPORT_ALL=1")
+@pytest.mark.parametrize("variant", [variant for variant in VARIANTS if variant != "ptv3"])
+def test_a_network_takes_other_sizes(variant):
+    net, free = tiny(variant).cpu().eval(), ({0: Dim("batch"), 1: Dim("N")},)
+    program = torch.onnx.export(net, (torch.rand(2, 99, 3),), dynamic_shapes=free, verbose=False)
+    for xyz in (torch.rand(1, 3, 3), torch.rand(5, 300, 3)):
+        torch.testing.assert_close(program(xyz)[0], net(xyz))
 
 
 def test_tiny_constants_survive_the_optimiser():
