@@ -50,7 +50,8 @@ class NetworkConfig:
 
     def __post_init__(self) -> None:
         # The validated values are plain Python: a list has become a tuple, and a NumPy number an int or a float.
-        vars(self).update(vars(validated(_fields_of(type(self)), vars(self))))
+        kind: Any = type(self)
+        vars(self).update(vars(validated(_fields_of(kind), vars(self))))
         if self.task == "part_segmentation" and not self.num_categories:
             raise ValueError("part_segmentation needs num_categories, the number of object categories")
         if self.classifies and self.num_categories:

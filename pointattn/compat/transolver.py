@@ -1,5 +1,6 @@
 """The physics attention of Transolver (Wu et al., 2024). Its slices are supertokens."""
 
+import functools
 import math
 from collections.abc import Callable
 
@@ -121,9 +122,8 @@ class _StructuredMesh(_PhysicsAttention):
     def __init__(self, dim: int, heads: int, dim_head: int, dropout: float, slice_num: int, kernel: int) -> None:
         if kernel < 1 or kernel % 2 == 0:
             raise ValueError(f"kernel must be positive and odd, so that the mesh keeps its size; got {kernel}")
-        super().__init__(
-            dim, heads, dim_head, dropout, slice_num, lambda *widths: self._CONVOLUTION(*widths, kernel, 1, kernel // 2)
-        )
+        projection = functools.partial(self._CONVOLUTION, kernel_size=kernel, padding=kernel // 2)
+        super().__init__(dim, heads, dim_head, dropout, slice_num, projection)
 
     def forward(self, x: Tensor) -> Tensor:
         """Give every point a summary of its mesh.
@@ -144,7 +144,8 @@ class _StructuredMesh(_PhysicsAttention):
 
     def _as_mesh(self, x: Tensor) -> Tensor:
         size = [getattr(self, axis) for axis in self._AXES]
-        check_not_free(x.shape[1], f"pass x as (batch, {', '.join(self._AXES)}, {self.dim}) and free those axes")
+        if torch.compiler.is_exporting():
+            check_not_free(x.shape[1], f"pass x as (batch, {', '.join(self._AXES)}, {self.dim}) and free those axes")
         if x.shape[1] != math.prod(size):
             raise ValueError(
                 f"x has {x.shape[1]} points, but the layer's mesh has {' x '.join(map(str, size))}. For a mesh of "

@@ -44,7 +44,7 @@ def _mean_distance(
 ) -> Tensor:
     distance = search_nearest(target, source, 1, target_packing, packing, squared).distance.squeeze(-1)
     if packing is None:
-        return distance.sum(1) / torch.sym_max(distance.shape[1], 1)
+        return distance.sum(1) / torch.sym_max(distance.shape[1], 1)  # type: ignore[return-value]
     # Unlike `segment_reduce`, this operator has second derivatives, and keeps its digits without float64.
     bounds, is_infinite = packing.bounds_on(distance.device), distance == torch.inf
     terms = torch.stack([distance.masked_fill(is_infinite, 0), is_infinite.to(distance.dtype)], dim=-1)

@@ -11,6 +11,7 @@ from torch.nn.functional import linear, pad
 from pointattn import functional as F
 from pointattn.backend import current_backend
 from pointattn.checks import are_plain, autocast_features, check_clouds, check_float, check_shape
+from pointattn.nn.blocks.cloudwise import at_least
 from pointattn.nn.blocks.edges import in_chunks
 from pointattn.nn.blocks.layers import at_least_float32, check_positive, normalize_rows
 from pointattn.ops.grouping import NEIGHBOR_SUM
@@ -156,7 +157,7 @@ def _normalised_terms(
         mean, variance = _edge_statistics(k, q, weight, at_least_float32(hidden), index)
         mean = mean + bias
         with torch.no_grad():  # two rows with the same mean and unbiased variance let `norm` track them itself
-            deviation = (variance * (index.numel() / torch.sym_max(index.numel() - 1, 1) / 2)).sqrt()
+            deviation = (variance * (index.numel() / at_least(index.numel() - 1, 1) / 2)).sqrt()
             norm(torch.stack([mean - deviation, mean + deviation]).to(norm.weight.dtype))
     gain = norm.weight * (variance.to(k.dtype) + norm.eps).rsqrt()
     shift = torch.addcmul(norm.bias, bias - mean, gain)
