@@ -14,6 +14,8 @@ from pointattn.data.ply_header import EXTRA_TYPES, Header
 from pointattn.data.text_layout import NOT_FINITE
 
 UNKNOWN_WORD = re.compile(rf"(?<!\S){NOT_FINITE}(?!\S)".encode())
+# plyfile splits text, in which four more control characters are spaces than in bytes.
+WORD = re.compile(rb"[^\s\x1c-\x1f]+")
 
 
 class PlyCloud(Cloud):
@@ -79,7 +81,7 @@ class PlyCloud(Cloud):
         texts = map(b" ".join, zip(*(each.astype("S16") for each in values), strict=True))
         for row, offset, text in zip((first + rows).tolist(), offsets.tolist(), texts, strict=True):
             line = lines[row]
-            start, end = list(re.finditer(rb"\S+", line))[offset - insert].span()
+            start, end = list(WORD.finditer(line))[offset - insert].span()
             lines[row] = (line[:end] + b" " if insert else line[:start]) + text + line[end:]
         return b"".join(lines)
 

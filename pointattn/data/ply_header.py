@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import BinaryIO
 
-MAX_HEADER_BYTES = 2**20
+MAX_HEADER_BYTES, MAX_ROWS = 2**20, 2**48
 KEYWORDS = ("format", "element", "property", "end_header")
 # PLY has no such types, but programs write them. plyfile reads each as the standard type of its size.
 EXTRA_TYPES = {"int64": ("double", "i8"), "uint64": ("double", "u8")}
@@ -44,7 +44,7 @@ class Header:
         lines, position = ["ply"], magic.end()
         for line in self.content[position:].splitlines(keepends=True):
             position += len(line)
-            words = [word.decode("ascii", errors="backslashreplace") for word in line.split()]
+            words = line.decode("ascii", errors="backslashreplace").split()
             words[:1] = map(str.lower, words[:1])
             # Among the elements, an unknown line may be a mistyped property, so it is left for plyfile to refuse.
             if words and (words[0] in KEYWORDS or (self.elements and not words[0].startswith(("comment", "obj_info")))):
@@ -60,6 +60,8 @@ class Header:
         """Note an element or a property, and return the line's plain form."""
         if words[0] == "element" and len(words) > 2:
             self.elements.append(Element(" ".join(words[1:-1]), end))
+            if not (words[-1].removeprefix("+").isdecimal() and int(words[-1]) < MAX_ROWS):
+                raise ValueError(f"it is damaged: its header gives {self.elements[-1].name} {words[-1]} rows")
             return ["element", f"e{len(self.elements)}", words[-1]]
         if words[0] != "property" or len(words) < 3 or not self.elements:
             return words

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -17,6 +17,7 @@ from pointattn.data.scene import Margin, Scene
 from pointattn.data.units import check_units, local_metres, report_assumed_metres
 from pointattn.output.files import make_writable_folder
 from pointattn.output.receipts import check_replaceable, digest, file_digest, receipted_path
+from pointattn.tasks.frozen import freeze
 from pointattn.tasks.inference import (
     MAX_PASSES,
     classify_scene,
@@ -77,7 +78,7 @@ class Labeller:
     """Applies a run for scenes. Different tiles may be in different steps at once, on different threads."""
 
     def __init__(self, run: Run, settings: Settings, overwrite: bool = False) -> None:
-        self.run, self.settings, self.overwrite = run, settings, overwrite
+        self.run, self.settings, self.overwrite = replace(run, network=freeze(run.network)), settings, overwrite
         self._first_codes = np.array([codes[0] for codes in run.config.classes.values()], np.int32)
         self._names = _probability_names(run.config.classes, settings.dimension) if settings.probabilities else []
 

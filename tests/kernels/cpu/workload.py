@@ -44,7 +44,20 @@ def results():
             found[f"geometry {lengths} {dtype}"] = geometry(Packing.from_lengths(lengths), dtype)
     for points, inputs, outputs, dtype in ((9001, 6, 35, torch.float32), (301, 150, 131, torch.bfloat16)):
         found[f"convolution {points}"] = convolution(voxels(1, points, extent=20), inputs, outputs).to(dtype).run()
+    found["frozen"] = frozen_network()
     return found
+
+
+def frozen_network():
+    """The two kernels of a network that is frozen for labelling."""
+    from pointattn.kernels.cpu.layer import Call, Weights, layer
+    from pointattn.kernels.cpu.neighborhoods import describe
+
+    xyz, x = torch.randint(64, (2, 77, 3)) / 64, torch.rand(154, 21)
+    graph, out = F.knn(xyz, xyz, 7).index, torch.empty(154, 19)
+    shapes, weights = describe(xyz, graph), Weights(torch.rand(34, 32) - 0.5, torch.rand(32), torch.rand(32))
+    layer(Call(weights, x, shapes.flatten(1).T, torch.rand(154, 19), torch.rand(154, 32), graph, True, out))
+    return shapes, out
 
 
 def projected(dtype):
