@@ -19,6 +19,7 @@ from pointattn.data.scene_samples import Sample
 from pointattn.data.shape_samples import cover, shape_sample
 from pointattn.data.shapes import Shape
 from pointattn.data.units import check_metres, name_files
+from pointattn.tasks.allocator import reusing_memory
 from pointattn.tasks.run import Run, RunConfig, uses_bfloat16
 from pointattn.tasks.workers import batch_workers
 
@@ -90,7 +91,7 @@ def classify_scene(
         shares = _probabilities(run, {"xyz": block_xyz, "features": block_features})
         return shares * blend_weights(block_xyz)[..., None]
 
-    with batch_workers(run.device) as map_batches:
+    with reusing_memory(), batch_workers(run.device) as map_batches:
         for number in range(passes):
             turn = rotation(number * math.pi * (0.5 + 0.5 / passes)).to(run.device)
             blocks = partition(xyz @ turn[:, :2], config.points, scene.density / config.density, seed=number)

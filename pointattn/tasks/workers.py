@@ -19,8 +19,6 @@ def batch_workers(device: torch.device) -> Iterator[Callable[..., Iterator[Any]]
     batch runs on one thread, and several run at once.
     """
     threads, backend = torch.get_num_threads(), current_backend()
-    # Once glibc has freed a block of this size, it stops returning each batch's memory and faulting it in again.
-    torch.empty(31 << 20, dtype=torch.uint8, device="cpu")
     if device.type != "cpu" or threads == 1:
         yield map
         return

@@ -2,9 +2,17 @@ import struct
 
 import numpy as np
 import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
 from plyfile import PlyData, PlyElement
 
 from pointattn.data import read_cloud
+
+SMALL_MESH = (
+    b"ply\nformat ascii 1.0\nelement vertex 3\nproperty float x\nproperty float y\nproperty float z\n"
+    b"element face 1\nproperty list uchar int vertex_indices\nend_header\n0 0 0\n1 0 0\n0 1 0\n3 0 1 2\n"
+)
+SPOILERS = [b"", b" ", b"\n", b"\r", b"\x0c", b"\x1c", b"\x85", b"\0", b"-", b"9" * 20, b"#", b"list ", b"nan"]
 
 
 def write_mesh(path, extra=(), **options):
@@ -122,3 +130,23 @@ def test_an_error_names_the_files_own_property(tmp_path):
     (tmp_path / "a.ply").write_bytes(odd_ply("ascii", [2, 9, "roof"]))
     with pytest.raises(ValueError, match="'vertex': row 2: property 'label'"):
         read_cloud(tmp_path / "a.ply")
+
+
+@settings(max_examples=300)
+@given(st.lists(st.tuples(st.integers(0, 190), st.integers(0, 3), st.sampled_from(SPOILERS)), min_size=1, max_size=2))
+@example([(SMALL_MESH.index(b" 0 0\n0 1"), 1, b"\x1c")])
+@example([(SMALL_MESH.index(b" float z"), 0, b"\x1f")])
+@pytest.mark.filterwarnings("ignore:loadtxt")
+def test_spoilt_text_is_refused_or_else_labelled_properly(tmp_path_factory, edits):
+    content, path = SMALL_MESH, tmp_path_factory.getbasetemp() / "spoilt.ply"
+    for at, length, spoiler in edits:
+        content = content[:at] + spoiler + content[at + length :]
+    path.write_bytes(content)
+    try:
+        cloud = read_cloud(path)
+    except ValueError:
+        return
+    cloud.write(path.with_stem("labelled"), np.full(len(cloud), 4))
+    labelled = read_cloud(path.with_stem("labelled"))
+    assert np.array_equal(labelled.xyz, cloud.xyz, equal_nan=True)
+    assert (labelled.fields["classification"] == 4).all()
