@@ -27,17 +27,18 @@ def split_evenly(xy: Tensor, index: Tensor, factors: list[int], *, in_order: boo
     """
     index, x, y = index[None], xy[:, 0][index][None], xy[:, 1][index][None]
     for factor in factors:
-        along = torch.where(x.var(1, correction=0, keepdim=True) >= y.var(1, correction=0, keepdim=True), x, y)
-        if in_order or not along.is_cpu:
+        if in_order or not x.is_cpu:
+            along = torch.where(x.var(1, correction=0, keepdim=True) >= y.var(1, correction=0, keepdim=True), x, y)
             order = along.argsort(dim=1, stable=True)
         else:
-            order = torch.from_numpy(_select_parts(along.numpy(), factor))
+            order = torch.from_numpy(_select_parts(x.numpy(), y.numpy(), factor))
         index, x, y = (values.gather(1, order).view(len(values) * factor, -1) for values in (index, x, y))
     return index
 
 
-def _select_parts(values: np.ndarray, parts: int) -> np.ndarray:
-    """An order for each row that brings its least values into the first of some equal parts, and so on."""
+def _select_parts(x: np.ndarray, y: np.ndarray, parts: int) -> np.ndarray:
+    """An order for each row that brings the lowest points along its longer side into its first part, and so on."""
+    values = np.where(x.var(axis=1, keepdims=True) >= y.var(axis=1, keepdims=True), x, y)
     size = values.shape[1] // parts
     return values.argpartition(size if parts == 2 else range(size, parts * size, size), axis=1)
 
@@ -64,7 +65,7 @@ def partition(xy: Tensor, points: int, thinning: float, seed: int) -> Tensor:
     # Spreads the repeated points over the scene.
     index = torch.arange(blocks * size, device=xy.device) * total // (blocks * size)
     shuffle = torch.randperm(layers * size, generator=generator).to(xy.device)
-    return split_evenly(xy.float(), index, factors, in_order=False)[:, shuffle].view(blocks, size)
+    return split_evenly(xy.float(), index, factors, in_order=False).index_select(1, shuffle).view(blocks, size)
 
 
 def rotation(angle: float) -> Tensor:
@@ -75,17 +76,27 @@ def rotation(angle: float) -> Tensor:
 
 def block_inputs(xyz: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
     """A network's float32 inputs from blocks of a scene, (..., size, 3) and (..., size, channels)."""
-    xyz = (xyz - xyz.median(dim=-2, keepdim=True).values).float()
+    size = xyz.shape[-2]
+    xyz = (xyz - _ranked(xyz.mT, (size - 1) // 2).mT).float()
     # A bird or a multipath echo must not set the scale of everything that attends to it.
-    z, rank = xyz[..., 2], max(1, xyz.shape[-2] // 100)
-    low, high = (z.kthvalue(k, keepdim=True).values for k in (rank + 1, z.shape[-1] - rank))
+    z, rank = xyz[..., 2], max(1, size // 100)
+    low, high = _ranked(z, rank), _ranked(z, size - rank - 1)
     z.clamp_(low - STRAY_DISTANCE, high + STRAY_DISTANCE)
-    heights = (features[..., :HEIGHTS].float() / HEIGHT_RESOLUTION).asinh() / 2 - 1
+    heights = features[..., :HEIGHTS].float() / HEIGHT_RESOLUTION
+    heights = (heights + (heights.square() + 1).sqrt()).log() / 2 - 1  # asinh, which PyTorch does not vectorise
     return xyz, torch.cat([heights, features[..., HEIGHTS:].float()], dim=-1)
+
+
+def _ranked(values: Tensor, rank: int) -> Tensor:
+    """(..., 1): the value that sorting the last axis would put at `rank`. NumPy finds it several times faster."""
+    if not values.is_cpu:
+        return values.kthvalue(rank + 1, keepdim=True).values
+    return torch.from_numpy(np.partition(values.contiguous().numpy(), rank)[..., rank, None])
 
 
 def blend_weights(xyz: Tensor) -> Tensor:
     """(..., size): near 1 in the middle of a block, near 0 at its edges, where points lack neighbours."""
-    low, high = xyz[..., :2].aminmax(dim=-2, keepdim=True)
-    across = (2 * xyz[..., :2] - low - high) / (high - low).clamp(min=1e-6)
-    return (1.05 - across.square()).prod(dim=-1)
+    xy = xyz[..., :2].mT.contiguous()
+    low, high = xy.amin(dim=-1, keepdim=True), xy.amax(dim=-1, keepdim=True)
+    across = (2 * xy - low - high) / (high - low).clamp(min=1e-6)
+    return (1.05 - across.square()).prod(dim=-2)

@@ -87,7 +87,8 @@ def classify_scene(
     votes = torch.zeros(len(xyz), len(config.classes), device=run.device)
 
     def vote(turn: Tensor, index: Tensor) -> Tensor:
-        block_xyz, block_features = block_inputs(xyz[index] @ turn, features[index])
+        inputs = [values.index_select(0, index.flatten()).unflatten(0, index.shape) for values in (xyz, features)]
+        block_xyz, block_features = block_inputs(inputs[0] @ turn, inputs[1])
         shares = _probabilities(run, {"xyz": block_xyz, "features": block_features})
         return shares * blend_weights(block_xyz)[..., None]
 
@@ -127,7 +128,9 @@ def _batch_size(run: Run) -> int:
 
 def _probabilities(run: Run, batch: Sample) -> Tensor:
     with torch.autocast(run.device.type, torch.bfloat16, enabled=uses_bfloat16(run.device)):
-        return classify(run.network, run.config, batch).softmax(dim=-1)
+        logits = classify(run.network, run.config, batch)
+    # On a CPU, a softmax along a short last axis is ten times slower.
+    return logits.movedim(-1, 0).contiguous().softmax(dim=0).movedim(0, -1)
 
 
 def _finite(votes: Tensor) -> np.ndarray:
