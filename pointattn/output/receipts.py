@@ -24,7 +24,7 @@ def file_digest(path: Path) -> str:
 
 def digest(*values: Any) -> str:
     """A short name for values that JSON can hold."""
-    return hashlib.sha256(json.dumps(values).encode()).hexdigest()[:32]
+    return hashlib.sha256(json.dumps(values, default=str).encode()).hexdigest()[:32]
 
 
 def origin_of(target: Path) -> str | None:

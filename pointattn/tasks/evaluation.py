@@ -120,13 +120,14 @@ def _read_tiles(labeller: Labeller, files: list[Path]) -> Generator[Tile, None, 
         return
     with TemporaryDirectory(prefix="pointattn-") as rims:
         survey = Survey(files, labeller.run, Path(rims), settings.units, settings.columns, settings.margin, Launch())
+        for cause in survey.unreadable.values():
+            raise ValueError(cause)
         survey.report_gaps(files)
 
         def read(file: Path) -> Tile:
             return labeller.prepare(read_cloud(file, settings.columns), survey.margin_of(file))
 
-        # An unreadable file comes first, so that it stops the work before the network has run.
-        with closing(read_ahead(read, sorted(files, key=survey.outlines.__contains__))) as readings:
+        with closing(read_ahead(read, files)) as readings:
             for reading in readings:
                 yield reading.result()
 

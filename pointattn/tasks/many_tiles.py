@@ -1,6 +1,7 @@
 """Labelling many tiles into a folder, in one process or in the ranks of a job."""
 
 import errno
+import itertools
 import os
 import sys
 import time
@@ -27,6 +28,7 @@ from pointattn.tasks.workers import background, read_ahead
 
 # A rank with few tiles left waits this long for the others. It notices at once if one of them dies.
 LONGEST_WAIT = timedelta(days=20)
+_MEETINGS = itertools.count()
 
 
 @dataclass
@@ -119,6 +121,8 @@ class _Share:
     def _read(self, job: Job) -> Tile | None:
         """None if the tile is finished."""
         labeller = self._labeller
+        if job.source in self._survey.unreadable:
+            raise ValueError(self._survey.unreadable[job.source])
         if all(origin_of(target) == self._origins[job.source] for target in job.targets):
             return None
         for target in job.targets:
@@ -200,7 +204,12 @@ def _gathering(launch: Launch) -> Iterator[Callable[[Any], list[Any]]]:
         yield lambda value: [value]
         return
     if is_ours:
-        distributed.init_process_group("gloo", rank=launch.rank, world_size=launch.world_size)
+        store, rank, size = next(distributed.rendezvous("env://", launch.rank, launch.world_size))
+        # torchrun's store outlives a restart and an earlier call, and would give out their dead addresses.
+        attempt = f"pointattn/{os.environ.get('TORCHELASTIC_RESTART_COUNT')}/{next(_MEETINGS)}"
+        distributed.init_process_group(
+            "gloo", store=distributed.PrefixStore(attempt, store), rank=rank, world_size=size
+        )
     group = distributed.new_group(backend="gloo", timeout=LONGEST_WAIT)
 
     def gather(value: Any) -> list[Any]:

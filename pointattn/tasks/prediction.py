@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from pointattn.data.formats import READERS, Columns, PathLike, as_paths, find_clouds, read_cloud
+from pointattn.data.formats import READERS, Columns, PathLike, as_paths, column_names, find_clouds, read_cloud
 from pointattn.data.in_memory import as_cloud
 from pointattn.output.progress import progress_bar
 from pointattn.tasks.inference import DEFAULT_PASSES
@@ -66,6 +66,7 @@ def predict(
             (points, classes) float32, in the order of the run's classes, and NaN for a point that is not labelled.
             For a survey, a `Summary`. A tile that fails is listed there, and raises no exception.
     """
+    columns = None if columns is None else column_names(columns)
     settings = Settings(units, columns, passes, float(margin), probabilities, parse_keep(keep), dimension)
     source = list(source) if isinstance(source, Iterator) else source
     target = None if out is None else Path(out)

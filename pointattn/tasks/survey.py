@@ -22,6 +22,7 @@ from pointattn.data.formats import Columns, read_cloud
 from pointattn.data.scene import MAX_EXTENT, Margin, encode_fields
 from pointattn.data.units import local_metres, report_assumed_metres, unit_lengths
 from pointattn.output.files import atomic_path
+from pointattn.output.messages import describe_error
 from pointattn.output.progress import progress_bar
 from pointattn.output.receipts import digest, file_digest
 from pointattn.tasks.inference import missing_fields, points_to_label, report_missing_fields
@@ -57,13 +58,15 @@ class Outline:
 
 
 class Survey:
-    """Outlines some tiles. One that cannot be read is left out, and is nobody's neighbour.
+    """Outlines some tiles. One that cannot be read is nobody's neighbour, and `unreadable` gives the cause.
 
     Args:
         paths: the tiles.
         run: says which fields and which noise the rims hold.
         folder: where the outlines and rims are kept.
-        units, columns, margin: as for `predict`.
+        units: replaces the unit that the files name.
+        columns: the names of a text file's columns.
+        margin: its width in metres.
         launch: the ranks each begin at another tile, and skip those that the others have outlined by then.
     """
 
@@ -79,11 +82,11 @@ class Survey:
     ) -> None:
         self._run, self._folder, self._units, self._columns, self._margin = run, folder, units, columns, margin
         self.outlines: dict[Path, Outline] = {}
+        self.unreadable: dict[Path, str] = {}
         first = launch.rank * len(paths) // launch.world_size
         with progress_bar("Finding neighbours", len(paths), launch.local_rank == 0) as advance, _quiet_readers():
             for path in [*paths[first:], *paths[:first]]:
-                if outline := self._outline(path):
-                    self.outlines[path] = outline
+                self._add(path)
                 advance(1)
         self._placed = [path for path in paths if path in self.outlines and self.outlines[path].corners]
         self._boxes = np.array([self.outlines[path].footprint.box() for path in self._placed])
@@ -130,18 +133,20 @@ class Survey:
         """They take much room. Any that is needed after all is made again."""
         shutil.rmtree(self._folder / "rims", ignore_errors=True)
 
-    def _outline(self, path: Path) -> Outline | None:
+    def _add(self, path: Path) -> None:
         try:
             file = self._folder / "outlines" / f"{self._key(path)}.json"
             with suppress(FileNotFoundError, ValueError, TypeError):
-                return Outline(**json.loads(file.read_bytes()))
+                self.outlines[path] = Outline(**json.loads(file.read_bytes()))
+                return
             outline, rim = self._read(path)
-        except Exception:  # the cause is reported when the tile's own turn comes
-            return None
+        except Exception as error:
+            self.unreadable[path] = describe_error(error)
+            return
         self._save_rim(path, rim)
         with atomic_path(file) as partial:
             partial.write_text(json.dumps(asdict(outline)))
-        return outline
+        self.outlines[path] = outline
 
     def _rim(self, path: Path) -> tuple[np.ndarray, np.ndarray]:
         with suppress(FileNotFoundError), np.load(self._rim_file(path)) as stored:
