@@ -147,19 +147,24 @@ def is_certain(condition: Any) -> bool:
     """A condition on sizes, for choosing between two ways to the same result.
 
     Under `torch.export` it is true only if it holds for every size that the program accepts. Asking in the usual way
-    would restrict the program to the sizes that give the same answer as the example.
+    would restrict the program to the sizes that give the same answer as the example. Under `torch.compile` it is false
+    if it depends on a tensor's values.
     """
-    if not torch.compiler.is_exporting():
+    if not torch.compiler.is_compiling():
         return bool(condition)
-    from torch.fx.experimental.symbolic_shapes import statically_known_true
+    from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-    return statically_known_true(condition)
+    return statically_known_true(condition) if torch.compiler.is_exporting() else guard_or_false(condition)
 
 
 def is_violated(condition: Any, rule: str) -> bool:
-    """Whether sizes fail a condition. If `torch.export` has left them free, the program asserts it on each run."""
-    if not torch.compiler.is_exporting() or not is_free(condition):
+    """Whether sizes fail a condition. If a tracer cannot tell, the graph asserts it on each run."""
+    if not torch.compiler.is_compiling():
         return not condition
+    if is_certain(condition):
+        return False
+    if is_certain(torch.sym_not(condition)):
+        return True
     assert_on_device(torch.scalar_tensor(condition, dtype=torch.bool, device="cpu"), rule)
     return False
 

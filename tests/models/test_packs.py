@@ -108,3 +108,10 @@ def test_a_nan_stays_in_its_own_cloud_of_a_pack(variant):
 def test_a_wrong_pack_is_named(task, lengths, message):
     with pytest.raises(ValueError, match=message):
         tiny("sca", task)(torch.ones(8, 3, device=DEVICE), packing=lengths and Packing.from_lengths(lengths))
+
+
+def test_a_packed_network_compiles_as_one_graph_in_evaluation():
+    torch.compiler.reset()
+    net, xyz = tiny("3dlst", attention=False).eval(), torch.rand(79, 3, device=DEVICE)
+    compiled, packing = torch.compile(net, fullgraph=True, backend="eager"), Packing.from_lengths([20, 50, 9])
+    torch.testing.assert_close(compiled(xyz, packing=packing), net(xyz, packing=packing))
