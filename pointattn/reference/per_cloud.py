@@ -1,7 +1,6 @@
 """Applying a formula for dense batches to packed ones, cloud by cloud."""
 
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import torch
 from torch import Tensor
@@ -12,10 +11,9 @@ from pointattn.scores import Scores
 
 # A tensor with a batch axis, and the bounds of its clouds if it is packed along its second axis.
 Clouds = tuple[Tensor | None, Tensor | None]
-Result = TypeVar("Result")
 
 
-def by_cloud(formula: Callable[..., Result], *arguments: Clouds) -> list[Result]:
+def by_cloud[Result](formula: Callable[..., Result], *arguments: Clouds) -> list[Result]:
     """The formula's result for each cloud, or just one for the whole batch if nothing is packed."""
     packed = [bounds for _, bounds in arguments if bounds is not None]
     if not packed:
@@ -30,7 +28,7 @@ def by_map(formula: Callable[..., Tensor], scores: Scores, *arguments: Clouds) -
     return by_scores(lambda dense, *others: formula(attention_map(dense, may_be_masked), *others), scores, *arguments)
 
 
-def by_scores(formula: Callable[..., Result], scores: Scores, *arguments: Clouds) -> list[Result]:
+def by_scores[Result](formula: Callable[..., Result], scores: Scores, *arguments: Clouds) -> list[Result]:
     """`by_cloud` for a formula whose first argument is the matrix of `scores`."""
 
     def with_scores(
