@@ -121,12 +121,6 @@ def encode_fields(cloud: Points, fields: Sequence[str]) -> np.ndarray:
     return encoded
 
 
-def select_fields(scene: Scene, fields: Sequence[str], kept: Sequence[str]) -> Scene:
-    """A scene that was made with `fields`, with only those in `kept`."""
-    channels = [slice(0, HEIGHTS), *(field_channels(fields)[field] for field in kept)]
-    return replace(scene, features=np.concatenate([scene.features[:, part] for part in channels], axis=1))
-
-
 def _encode_returns(number: np.ndarray, count: np.ndarray) -> np.ndarray:
     """Whether a return is its pulse's only one, the last of several, or an earlier one."""
     return np.stack([count == 1, (count > 1) & (number >= count), (count > 1) & (number < count)], axis=1)

@@ -62,8 +62,9 @@ class _Layer:
     ) -> Tensor:
         out = x.new_empty((*x.shape[:-1], self._width))
         added = None if added is None else added.expand_as(out).contiguous()
-        rows: list[Any] = [None if each is None else each.flatten(0, -2) for each in (x, more, added, pooled)]
-        self._kernel.layer(self._kernel.Call(self._weights, *rows, neighbors, self._is_rectified, out.flatten(0, -2)))
+        more, added, pooled = (None if each is None else each.flatten(0, -2) for each in (more, added, pooled))
+        call = self._weights, x.flatten(0, -2), more, added, pooled, neighbors, self._is_rectified, out.flatten(0, -2)
+        self._kernel.layer(self._kernel.Call(*call))
         return out
 
 

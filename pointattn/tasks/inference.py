@@ -24,9 +24,10 @@ from pointattn.tasks.run import Run, RunConfig, uses_bfloat16
 from pointattn.tasks.workers import batch_workers
 
 DEFAULT_PASSES, MAX_PASSES = 3, 32
-# A CPU is fastest while a batch fits its cache.
-BATCH_POINTS = {"cpu": 2**14, "cuda": 2**18}
-BLOCK_SHARE_OF_MARGIN = 0.25
+# On a CPU, smaller batches lose time in Python, and larger ones only take more memory.
+BATCH_POINTS = {"cpu": 2**15, "cuda": 2**18}
+# How far the network sees into the margin, in sides of a block.
+MARGIN_REACH = 0.25
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,7 @@ def prepare_scene(config: RunConfig, points: Points, units: str | None, margin: 
     if margin is None:
         return scene
     # The terrain needs a wide margin, but the network, which costs far more, only sees a block's worth at a time.
-    reach = BLOCK_SHARE_OF_MARGIN * math.sqrt(config.points / min(scene.density, config.density))
+    reach = MARGIN_REACH * math.sqrt(config.points / min(scene.density, config.density))
     rows = np.concatenate([np.ones(len(points), bool), margin.distance < reach])
     return Scene(scene.xyz[rows], scene.features[rows], scene.density)
 

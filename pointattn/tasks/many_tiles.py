@@ -210,7 +210,7 @@ def _gathering(launch: Launch) -> Iterator[Callable[[Any], list[Any]]]:
         distributed.init_process_group(
             "gloo", store=distributed.PrefixStore(attempt, store), rank=rank, world_size=size
         )
-    group = distributed.new_group(backend="gloo", timeout=LONGEST_WAIT)
+    group: Any = distributed.new_group(backend="gloo", timeout=LONGEST_WAIT)
 
     def gather(value: Any) -> list[Any]:
         values = [None] * launch.world_size

@@ -10,6 +10,9 @@ import torch
 
 from pointattn.backend import current_backend, use_backend
 
+# Each thread holds a batch in memory, and all of them share Python's lock between kernels.
+MAX_THREADS = 16
+
 
 @contextmanager
 def batch_workers(device: torch.device) -> Iterator[Callable[..., Iterator[Any]]]:
@@ -29,7 +32,7 @@ def batch_workers(device: torch.device) -> Iterator[Callable[..., Iterator[Any]]
 
     torch.set_num_threads(1)
     try:
-        with background(threads, partial(torch.set_num_threads, 1)) as pool:
+        with background(min(threads, MAX_THREADS), partial(torch.set_num_threads, 1)) as pool:
             yield lambda function, batches: pool.map(partial(call, function), batches)
     finally:
         torch.set_num_threads(threads)

@@ -77,3 +77,17 @@ def test_added_pts_columns_are_not_read_back_as_intensity_or_colour(tmp_path, wi
     source.write(tmp_path / "b.pts", CODES, {"predicted": NEW["predicted"] + 2})
     for name, values in read_cloud(tmp_path / "b.pts").fields.items():
         assert values.tolist() == [9 if name in source.fields else 0] * 3
+
+
+@pytest.mark.parametrize("form", ["csv", "ascii", "binary_little_endian"])
+def test_a_file_without_points_takes_them_too(tmp_path, form):
+    properties = "".join(f"property float {axis}\n" for axis in "xyz")
+    path = tmp_path / ("a.csv" if form == "csv" else "a.ply")
+    path.write_text(
+        "x,y,z\n" if form == "csv" else f"ply\nformat {form} 1.0\nelement vertex 0\n{properties}end_header\n"
+    )
+    read_cloud(path).write(path.with_stem("b"), CODES[:0], {name: values[:0] for name, values in NEW.items()})
+    written = read_cloud(path.with_stem("b"))
+    assert len(written) == 0
+    with pytest.raises(ValueError, match="named predicted"):
+        written.check_dimensions({"predicted": np.dtype("i4")}, overwrite=False)

@@ -12,6 +12,7 @@ from pointattn.tasks.frozen import freeze
         ("3dlst", {"width": 8, "tokens": (4,), "neighbors": 70, "hard": True}, 64),
         ("dtaformer-s", {"width": 16, "tokens": (8, 8), "stem_levels": 0}, 200),
         ("3dgtn", {"width": 16, "edge_layers": 1, "stem_levels": 1}, 200),
+        ("ptv3", {"width": 16, "voxel_size": 0.15, "depths": (1, 1), "decoder_depth": 1, "patch_size": 16}, 100),
         ("scaa", {"width": 16}, 100),
     ],
 )

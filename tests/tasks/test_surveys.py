@@ -21,6 +21,7 @@ from pointattn.cli import app
 from pointattn.data import read_cloud
 from pointattn.data.footprint import find_footprint
 from pointattn.data.las import LasCloud
+from pointattn.tasks.inference import BATCH_POINTS
 from pointattn.tasks.labeller import Labeller
 from pointattn.tasks.launch import Launch
 from pointattn.tasks.survey import Survey
@@ -200,12 +201,13 @@ def test_a_footprint_holds_all_points_but_the_strays(count, seed):
     assert find_footprint(xy * (1, 0), np.ones(2)) is None
 
 
-def test_the_number_of_threads_changes_no_bit(tmp_path, run):
+def test_the_number_of_threads_changes_no_bit(run, monkeypatch):
+    monkeypatch.setitem(BATCH_POINTS, "cpu", 2**13)
     xyz, threads, results = village(count=20_000, side=70)[0], torch.get_num_threads(), []
     try:
         for count in (1, 3):
             torch.set_num_threads(count)
-            results.append(tasks.predict(run, xyz, probabilities=True, passes=1)[1])
+            results.append(tasks.predict(run, xyz, probabilities=True, passes=1, device="cpu")[1])
             assert torch.get_num_threads() == count
     finally:
         torch.set_num_threads(threads)
