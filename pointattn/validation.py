@@ -10,7 +10,7 @@ def validated[Record](kind: type[Record], content: Any) -> Record:
     from pydantic import ValidationError  # importing pydantic is slow, and most programs read no record
 
     try:
-        return _adapter(kind).validate_python(content)
+        return _adapter(kind).validate_python(content)  # type: ignore[arg-type]  # mypy doubts that a class hashes
     except ValidationError as error:
         first = error.errors()[0]
         field = ".".join(map(str, first["loc"]))
