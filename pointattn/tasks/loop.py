@@ -43,6 +43,7 @@ from pointattn.tasks.run import CHECKPOINT, CONFIG, CURVES, HISTORY, PREPARED_TI
 
 ROUNDS, MIN_ROUND_STEPS, MAX_ROUND_STEPS = 12, 10, 1000
 MAX_WORKERS = 12
+LIGHTNING_LOGGERS = [logging.getLogger(f"lightning.{part}") for part in ("pytorch", "fabric")]
 LABEL_SMOOTHING = {"classification": 0.2, "part_segmentation": 0.0, "segmentation": 0.0}
 
 
@@ -222,20 +223,21 @@ def _cluster_environment(launch: Launch) -> ClusterEnvironment:
 
 def _hush_lightning() -> None:
     """Lightning's warnings are about Trainer settings, which our users cannot change."""
-    logging.getLogger("lightning.pytorch").setLevel(logging.ERROR)
+    for logger in LIGHTNING_LOGGERS:
+        logger.setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", module="lightning")
 
 
 @contextmanager
 def _undisturbed() -> Iterator[None]:
     """Silence Lightning for the block. Afterwards restore the Ctrl-C handler, which Lightning disables on Ctrl-C."""
-    logger, on_interrupt = logging.getLogger("lightning.pytorch"), signal.getsignal(signal.SIGINT)
-    level = logger.level
+    levels, on_interrupt = {logger: logger.level for logger in LIGHTNING_LOGGERS}, signal.getsignal(signal.SIGINT)
     try:
         with warnings.catch_warnings():
             _hush_lightning()
             yield
     finally:
-        logger.setLevel(level)
+        for logger, level in levels.items():
+            logger.setLevel(level)
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGINT, on_interrupt)
