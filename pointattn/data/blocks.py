@@ -9,6 +9,7 @@ from torch import Tensor
 from pointattn.data.scene import HEIGHTS
 
 MIN_POINTS = 64
+_MOST_RADII = 300  # how far a point may lie from its block's centre, in units of the median distance
 HEIGHT_RESOLUTION = 0.1
 STRAY_DISTANCE = 20.0
 
@@ -78,6 +79,10 @@ def block_inputs(xyz: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
     """A network's float32 inputs from blocks of a scene, (..., size, 3) and (..., size, channels)."""
     size = xyz.shape[-2]
     xyz = (xyz - _ranked(xyz.mT, (size - 1) // 2).mT).float()
+    # A point that lies kilometres astray is drawn in, since a grid of voxels could not span the distance.
+    radius = _ranked(torch.maximum(xyz[..., 0].abs(), xyz[..., 1].abs()), size // 2)
+    reach = STRAY_DISTANCE + _MOST_RADII * radius[..., None]
+    xyz[..., :2].clamp_(-reach, reach)
     # A bird or a multipath echo must not set the scale of everything that attends to it.
     z, rank = xyz[..., 2], max(1, size // 100)
     low, high = _ranked(z, rank), _ranked(z, size - rank - 1)

@@ -118,6 +118,14 @@ def test_a_block_keeps_survey_precision_and_tames_a_stray_point():
     assert local[2, 2] == 20
 
 
+def test_a_point_far_astray_leaves_a_block_within_the_span_of_a_voxel_grid():
+    xyz = 20 * torch.rand(2, 200, 3, dtype=torch.float64)
+    xyz[0, 0, 0] += 80_000
+    local, _ = block_inputs(xyz, torch.zeros(2, 200, HEIGHTS))
+    assert 1000 < local[0, 0, 0] < 4000
+    torch.testing.assert_close(local[:, 1:].diff(dim=1), xyz[:, 1:].diff(dim=1).float())
+
+
 def test_training_blocks_never_touch_the_validation_area(tmp_path):
     xyz, _ = village()
     scene = Scene(xyz, np.zeros((len(xyz), HEIGHTS), np.float16), density=3)
