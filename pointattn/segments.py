@@ -13,6 +13,13 @@ def take_rows(x: Tensor, index: Tensor) -> Tensor:
     return x.index_select(0, index) if x.is_cpu else x[index]
 
 
+def repeat_rows(x: Tensor, index: Tensor) -> Tensor:
+    """`take_rows` for rows that are taken many times. Their gradients add up in float32: bfloat16 would stop at 256."""
+    if not (torch.is_grad_enabled() and x.is_floating_point()):
+        return take_rows(x, index)
+    return take_rows(x.to(sum_dtype(x)), index).to(x.dtype)
+
+
 def reduce_rows(x: Tensor, labels: Tensor, sizes: Tensor, reduce: str) -> Tensor:
     """One row for each label. A label that no row has gets 0. Of equal extremes, the first takes the gradient.
 

@@ -16,7 +16,7 @@ from pointattn.packing import Packing, packing_of_rows
 from pointattn.portable import stable_argsort
 from pointattn.reference import voxels as reference
 from pointattn.scores import sum_dtype
-from pointattn.segments import REDUCTIONS, extreme_rows, reduce_rows, take_rows
+from pointattn.segments import REDUCTIONS, extreme_rows, reduce_rows, repeat_rows, take_rows
 from pointattn.torch_internals import is_certain, known_positive
 
 CURVES = ("z", "z-trans", "hilbert", "hilbert-trans")
@@ -148,8 +148,7 @@ def voxel_unpool(x: Tensor, voxels: Voxels) -> Tensor:
     _check_voxels(voxels)
     check_shape("x, with a row for each voxel,", x, (voxels.sizes.shape[0], "channels"))
     check_float("x", x, voxels.parents.device)
-    # The backward pass adds up each voxel's points, which takes float32.
-    return take_rows(x.to(sum_dtype(x)), voxels.parents.flatten()).to(x.dtype).view(*voxels.parents.shape, x.shape[1])
+    return repeat_rows(x, voxels.parents.flatten()).view(*voxels.parents.shape, x.shape[1])
 
 
 def from_corner(xyz: Tensor, packing: Packing | None) -> Tensor:

@@ -14,6 +14,7 @@ from pointattn.ops.collectives import check_group, sum_over
 from pointattn.packing import Packing
 from pointattn.position import MAX_HIDDEN_UNITS, Position
 from pointattn.scores import sum_dtype
+from pointattn.segments import repeat_rows
 
 
 class PositionBias(nn.Module):
@@ -164,4 +165,4 @@ def _lengths(rows: Tensor, packing: Packing | None) -> Tensor:
 
 def _per_row(per_cloud: Tensor, packing: Packing | None) -> Tensor:
     """(clouds, channels), made to broadcast against the rows of dense or packed clouds."""
-    return per_cloud.unsqueeze(1) if packing is None else per_cloud[packing.batch_on(per_cloud.device)]
+    return per_cloud.unsqueeze(1) if packing is None else repeat_rows(per_cloud, packing.batch_on(per_cloud.device))

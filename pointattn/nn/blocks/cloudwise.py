@@ -15,6 +15,7 @@ from pointattn.backend import current_backend
 from pointattn.ops.channel import gram
 from pointattn.packing import Packing
 from pointattn.portable import stable_argsort
+from pointattn.segments import repeat_rows
 from pointattn.torch_internals import known_positive, opaque_size
 
 # The number of points in every dense cloud, or the packing of clouds that differ in size.
@@ -30,7 +31,7 @@ def cloud_sizes(x: Tensor, packing: Packing | None) -> Tensor:
 
 def to_points(rows: Tensor, packing: Packing | None) -> Tensor:
     """From one row for each cloud, (clouds, ...), a tensor that broadcasts against the points."""
-    return rows[:, None] if packing is None else rows[packing.batch_on(rows.device)]
+    return rows[:, None] if packing is None else repeat_rows(rows, packing.batch_on(rows.device))
 
 
 def cloud_products(a: Tensor, b: Tensor, packing: Packing | None) -> Tensor:

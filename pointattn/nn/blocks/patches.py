@@ -18,6 +18,7 @@ from pointattn.nn.blocks.cloudwise import (
 from pointattn.nn.blocks.layers import LinearNormReLU, check_positive
 from pointattn.packing import Packing
 from pointattn.scores import sum_dtype
+from pointattn.segments import repeat_rows
 
 
 class PatchWeights(NamedTuple):
@@ -94,7 +95,8 @@ class PatchWeighting(nn.Module):
         check_shape("x", x, (*weights.patch.shape, weights.weights.shape[-1]))
         check_shape("weights", weights.weights, (check_clouds("x", x, packing, "dim"), "patches", "dim"))
         if packing is not None:
-            return x * weights.weights[packing.batch_on(x.device), weights.patch]
+            rows = packing.batch_on(x.device) * weights.weights.shape[1] + weights.patch
+            return x * repeat_rows(weights.weights.flatten(0, 1), rows)
         # As a product, since the gradient of a gather would send every point's atomic add to the same few rows.
         member = _membership(weights.patch, weights.weights.shape[1])
         return x * (member.to(weights.weights.dtype) @ weights.weights)
