@@ -14,7 +14,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, has_torch_function
 
 # Recording costs about as much as this many replays save, so clouds whose sizes keep changing are never recorded.
 CALLS_BEFORE_RECORDING: float = 8
@@ -99,11 +99,15 @@ class _Recording:
         _state.recorder = recorder
         try:
             with recorder:
+                sees_calls = has_torch_function(_tensors_in(arguments))
+                if not sees_calls:  # a caller has turned `__torch_function__` off, so steps would be missing
+                    _state.recorder = None
                 function(*arguments)
         finally:
             _state.recorder = None
             recorder.finish()
-        self.inputs, self.steps, self.slots = inputs, recorder.steps, recorder.slots
+        if sees_calls:
+            self.inputs, self.steps, self.slots = inputs, recorder.steps, recorder.slots
 
     def replay(self, tensors: list[Tensor]) -> None:
         for slot, tensor in zip(self.inputs, tensors, strict=True):

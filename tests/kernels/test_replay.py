@@ -102,6 +102,23 @@ def test_a_replay_frees_scratch_when_the_call_did_and_keeps_nothing():
         assert not any(ref() is not None for ref in made)
 
 
+def test_nothing_is_recorded_while_torch_hides_its_calls():
+    planned = []
+
+    @replay.replayed
+    def double(x, out):
+        planned.append(True)
+        out.copy_(x + x)
+
+    x, outs = torch.ones(3), torch.zeros(4, 4)[:, :3]
+    with torch._C.DisableTorchFunction():
+        double(x, outs[0])
+    for out in outs[1:]:
+        double(x, out)
+    assert outs.unique().tolist() == [2]
+    assert len(planned) == 2
+
+
 def test_threads_do_not_share_a_recording():
     @replay.replayed
     def double(x, out):
