@@ -197,9 +197,14 @@ def packing_of_rows(x: Tensor, packing: Packing | None) -> Packing:
     return Packing.unchecked(torch.arange(x.shape[0] + 1, device=x.device) * x.shape[1], x.shape[0] * x.shape[1])
 
 
+def holds_integers(tensor: Tensor) -> bool:
+    """Whether its dtype is a signed or an unsigned integer."""
+    return not (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool)
+
+
 def _read_integers(name: str, values: Integers, device: torch.device | str = "cpu") -> Tensor:
     tensor = torch.as_tensor(values, device=device)
-    if tensor.numel() and (tensor.is_floating_point() or tensor.is_complex() or tensor.dtype == torch.bool):
+    if tensor.numel() and not holds_integers(tensor):
         raise TypeError(f"{name} must hold integers; got {tensor.dtype}")
     if tensor.ndim != 1:
         raise ValueError(f"{name} must have one axis; got shape {tuple(tensor.shape)}")

@@ -9,7 +9,8 @@ REDUCTIONS = ("max", "min", "mean", "sum")
 
 
 def take_rows(x: Tensor, index: Tensor) -> Tensor:
-    """`x[index]` for (rows, ...) and (count,), by the operation whose backward pass is repeatable on that device."""
+    """`x[index]` for (rows, ...) and (count,), with a backward pass that repeats bit for bit."""
+    # The backward pass of `index_select` adds in a fixed order on a CPU, and that of indexing does on a GPU.
     return x.index_select(0, index) if x.is_cpu else x[index]
 
 

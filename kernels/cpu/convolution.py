@@ -123,7 +123,7 @@ def _list_pairs(
 ) -> int:
     """Lists the neighbours in some columns of one slot, and the rows that read them, or if `is_local` their columns.
 
-    A number that is not one of the `count` rows is taken for an empty voxel, so a damaged table leads nowhere.
+    A number that is not one of the `count` rows is taken for an empty voxel, so no read goes out of bounds.
     """
     pairs = 0
     for first in range(0, columns, _WORD):
@@ -173,7 +173,7 @@ def _gather(target: Pointer, features: Tensor, rows: Pointer, count: int, channe
 
 @jit
 def _add_duplicates(target: Pointer, grad: Tensor, rows: Pointer, count: int, next_duplicate: Pointer) -> None:
-    """Adds the other rows of its voxel to each gathered row. They must rise, so a damaged chain ends too."""
+    """Adds the other rows of its voxel to each gathered row. Rows must rise, so a damaged chain cannot loop."""
     width = size(grad, 1)
     for number in range(count):
         row, sums = rows[number], target + number * _pitch(width)

@@ -13,10 +13,10 @@ from torch import Tensor
 from pointattn import functional as F
 from pointattn.assertions import is_free_to_read
 from pointattn.backend import current_backend
-from pointattn.checks import check_float, check_shape
+from pointattn.checks import check_float, check_integer, check_shape
 from pointattn.compat.offsets import read_offset
 from pointattn.compat.unsupported import missing_names
-from pointattn.functional.coordinates import check_integer, read_search
+from pointattn.functional.coordinates import read_search
 from pointattn.ops.grouping import NEIGHBOR_SUM
 from pointattn.packing import Packing
 from pointattn.portable import add_tiny

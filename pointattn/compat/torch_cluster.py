@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from pointattn import functional as F
-from pointattn.checks import check_shape
+from pointattn.checks import check_integer, check_shape
 from pointattn.compat.unsupported import missing_function, missing_names
-from pointattn.functional.coordinates import check_integer, read_search
+from pointattn.functional.coordinates import read_search
 from pointattn.functional.geometry import search_balls
 from pointattn.functional.sampling import sample_in_any_dimension
 from pointattn.packing import Integers, Packing

@@ -11,7 +11,7 @@ from pointattn.checks import autocast_features, check_clouds, check_shape
 from pointattn.functional.coordinates import MAX_POINTS
 from pointattn.neighbor_table import NeighborTable
 from pointattn.ops.convolution import NEIGHBOR_TABLE, SUBMANIFOLD_CONV
-from pointattn.packing import Packing
+from pointattn.packing import Packing, holds_integers
 from pointattn.reference import convolution as reference
 from pointattn.torch_internals import is_violated
 
@@ -45,7 +45,7 @@ def table_of_labelled_voxels(
     grid: Tensor, cloud: Tensor, kernel_size: int | Sequence[int], dilation: int | Sequence[int]
 ) -> NeighborTable:
     """`neighbor_table` for clouds whose points may be interleaved. `cloud` numbers the cloud of each point."""
-    if grid.is_floating_point() or grid.is_complex() or grid.dtype == torch.bool:
+    if not holds_integers(grid):
         raise TypeError(f"grid must hold integers, such as (xyz / voxel_size).floor().int(); got {grid.dtype}")
     if is_violated(cloud.numel() <= MAX_POINTS, "the clouds hold too many points"):
         raise ValueError(f"grid may hold {MAX_POINTS:,} points in all its clouds; got {cloud.numel():,}")

@@ -1,7 +1,5 @@
 """Checks and conversions that the geometry functions share."""
 
-from numbers import Integral
-
 import torch
 from torch import Tensor
 
@@ -35,14 +33,3 @@ def read_coordinates(name: str, xyz: Tensor, other: Tensor, device: torch.device
     if xyz.dtype != dtype:  # `to` takes a microsecond to do nothing
         xyz = xyz.to(dtype)
     return xyz if dims >= 3 else torch.nn.functional.pad(xyz, (0, 3 - dims))
-
-
-def check_integer(name: str, value: object, least: int) -> int:
-    """Requires an integer of at least `least`, and returns it as Python's."""
-    if not isinstance(value, (int, torch.SymInt)):
-        if not isinstance(value, Integral):
-            raise TypeError(f"{name} must be an integer; got {type(value).__name__}")
-        value = int(value)
-    if value < least:
-        raise ValueError(f"{name} must be {least} or more; got {value}")
-    return value  # type: ignore[return-value]

@@ -11,15 +11,16 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from pointattn.backend import current_backend
-from pointattn.checks import autocast_features, check_float, check_shape
+from pointattn.checks import autocast_features, check_float, check_integer, check_shape
 from pointattn.functional.arguments import bounds_of
-from pointattn.functional.coordinates import check_integer, read_search
+from pointattn.functional.coordinates import read_search
 from pointattn.ops.geometry import BALL_QUERY, KNN, check_radius
 from pointattn.ops.grouping import NEIGHBOR_MAX, NEIGHBOR_SUM, check_index_range
 from pointattn.ops.operator import is_intercepted, may_need_gradient
 from pointattn.packing import Packing
 from pointattn.portable import add_tiny
 from pointattn.reference import geometry as reference
+from pointattn.segments import take_rows
 from pointattn.torch_internals import has_tangent, is_transformed
 
 
@@ -178,8 +179,7 @@ def group(features: Tensor, index: Tensor) -> Tensor:
     if torch.compiler.is_exporting():  # ONNX's exporter cannot add a free size to booleans
         is_wrong = is_wrong.long()
     rows = torch.where((index >= 0) & (index < points), rows, zeros + is_wrong).flatten()
-    # The backward pass of `index_select` adds in a fixed order on a CPU, and that of indexing does on a GPU.
-    return (table.index_select(0, rows) if table.is_cpu else table[rows]).view(*index.shape, channels)
+    return take_rows(table, rows).view(*index.shape, channels)
 
 
 def search_nearest(

@@ -164,7 +164,7 @@ def cut_patches(order: Tensor | None, patch_size: int, x: Tensor, packing: Packi
 
 
 def _equal_patches(order: Tensor, ranks: Tensor, size: int, clouds: int, points: int) -> Patches:
-    """Patches of one length, since ONNX takes no packs. A cloud's last patch repeats some queries in vain."""
+    """Patches of one length, since ONNX takes no packs. A cloud's last patch overlaps the one before."""
     length: Any = torch.sym_min(points, size)
     count = (points + size - 1) // size
     starts = (torch.arange(count, device=order.device) * size).clamp(max=points - length)

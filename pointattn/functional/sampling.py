@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 
 from pointattn.backend import current_backend
-from pointattn.checks import check_clouds, check_shape
+from pointattn.checks import check_clouds, check_integer, check_shape
 from pointattn.functional.arguments import bounds_of
-from pointattn.functional.coordinates import check_integer, read_coordinates
+from pointattn.functional.coordinates import read_coordinates
 from pointattn.ops.geometry import FARTHEST_POINT_SAMPLE, check_sample_sizes
-from pointattn.packing import Integers, Packing
+from pointattn.packing import Integers, Packing, holds_integers
 from pointattn.reference import geometry as reference
 
 Ratio = float | Sequence[float] | Tensor
@@ -103,7 +103,7 @@ def _read_start(start: int | Integers, clouds: int) -> tuple[int, Tensor | None]
     if not isinstance(start, (Tensor, list, tuple, range)) and not getattr(start, "ndim", 0):
         return check_integer("start", start, 0), None
     starts = start if isinstance(start, Tensor) else torch.tensor(start, device="cpu")
-    if starts.is_floating_point() or starts.is_complex() or starts.dtype == torch.bool:
+    if not holds_integers(starts):
         raise TypeError(f"start must hold integers; got {starts.dtype}")
     check_shape("start", starts, (), (clouds,))
     return 0, starts.long().expand(clouds)

@@ -12,7 +12,7 @@ from pointattn.backend import current_backend
 from pointattn.checks import check_clouds, check_float, check_integer, check_shape
 from pointattn.functional.coordinates import MAX_POINTS
 from pointattn.ops.curves import BITS, CURVE_CODES
-from pointattn.packing import Packing, packing_of_rows
+from pointattn.packing import Packing, holds_integers, packing_of_rows
 from pointattn.portable import stable_argsort
 from pointattn.reference import voxels as reference
 from pointattn.scores import sum_dtype
@@ -190,7 +190,7 @@ def _sort_by_cloud(codes: Tensor, packing: Packing | None) -> Tensor:
 
 def _check_grid(grid: Tensor, packing: Packing | None) -> None:
     check_clouds("grid", grid, packing, 3)
-    if grid.is_floating_point() or grid.is_complex() or grid.dtype == torch.bool:
+    if not holds_integers(grid):
         raise TypeError(f"grid must hold integers, such as voxel_grid(xyz, voxel_size) gives; got {grid.dtype}")
 
 

@@ -15,7 +15,7 @@ from pointattn.backend import current_backend
 from pointattn.ops.channel import gram
 from pointattn.packing import Packing
 from pointattn.portable import stable_argsort
-from pointattn.segments import repeat_rows
+from pointattn.segments import extreme_rows, repeat_rows
 from pointattn.torch_internals import known_positive, opaque_size
 
 # The number of points in every dense cloud, or the packing of clouds that differ in size.
@@ -66,8 +66,8 @@ def cloud_argmax(x: Tensor, packing: Packing | None) -> Tensor:
         return x.argmax(dim=1)
     x = x.detach()
     rows = torch.arange(packing.total, dtype=torch.int32, device=x.device)[:, None]
-    loses = (x != to_points(_reduce(x, "amax", packing), packing)) & ~x.isnan()
-    return _reduce(torch.where(loses, packing.total, rows), "amin", packing).long()
+    loses = (x != to_points(_reduce(x, "max", packing), packing)) & ~x.isnan()
+    return _reduce(torch.where(loses, packing.total, rows), "min", packing).long()
 
 
 def cloud_max(x: Tensor, packing: Packing | None) -> Tensor:
@@ -75,7 +75,7 @@ def cloud_max(x: Tensor, packing: Packing | None) -> Tensor:
     if packing is None:
         return x.max(dim=1).values
     if not x.requires_grad:
-        return _reduce(x, "amax", packing)
+        return _reduce(x, "max", packing)
     return torch.where(cloud_sizes(x, packing) > 0, x.gather(0, cloud_argmax(x, packing)), 0)
 
 
@@ -145,5 +145,4 @@ def first_points(x: Tensor, packing: Packing | None, count: Count) -> Tensor:
 
 
 def _reduce(x: Tensor, reduction: str, packing: Packing) -> Tensor:
-    cloud = packing.batch_on(x.device)[:, None].expand_as(x)
-    return x.new_zeros(packing.clouds, x.shape[-1]).scatter_reduce(0, cloud, x, reduction, include_self=False)
+    return extreme_rows(x, packing.batch_on(x.device), packing.clouds, reduction)

@@ -17,6 +17,7 @@ from pointattn.nn.blocks.layers import at_least_float32, check_positive, normali
 from pointattn.ops.grouping import NEIGHBOR_SUM
 from pointattn.ops.linear import apply_linear
 from pointattn.packing import Packing
+from pointattn.segments import take_rows
 from pointattn.torch_internals import is_certain
 
 # Below this many elements the edges stay in a CPU's cache, or cost a GPU less than the launches that would avoid them.
@@ -121,7 +122,7 @@ def _small_size(features: Tensor) -> int:
 
 def _gather(table: Tensor, index: Tensor) -> Tensor:
     """`F.group` for an index with no missing neighbour, which spares it a padded copy of the table."""
-    return table.index_select(0, index.flatten()).unflatten(0, index.shape) if table.is_cpu else table[index]
+    return take_rows(table, index.flatten()).unflatten(0, index.shape)
 
 
 def _on_edges(layers: list[nn.Module], edges: Tensor) -> Tensor:
