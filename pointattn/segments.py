@@ -9,9 +9,11 @@ REDUCTIONS = ("max", "min", "mean", "sum")
 
 
 def take_rows(x: Tensor, index: Tensor) -> Tensor:
-    """`x[index]` for (rows, ...) and (count,), with a backward pass that repeats bit for bit."""
+    """`x[index]` for (rows, ...) and an index of any shape, with a backward pass that repeats bit for bit."""
     # The backward pass of `index_select` adds in a fixed order on a CPU, and that of indexing does on a GPU.
-    return x.index_select(0, index) if x.is_cpu else x[index]
+    if not x.is_cpu:
+        return x[index]
+    return x.index_select(0, index) if index.ndim == 1 else x.index_select(0, index.flatten()).unflatten(0, index.shape)
 
 
 def repeat_rows(x: Tensor, index: Tensor) -> Tensor:

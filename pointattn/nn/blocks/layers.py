@@ -5,6 +5,7 @@ from torch import Tensor, nn
 
 from pointattn.ops.linear import apply_linear
 from pointattn.scores import sum_dtype
+from pointattn.segments import take_rows
 
 # torch's BatchNorm keeps five digits up to this many rows on a CPU. Narrow rows are cheap to transpose before that.
 _MANY_ROWS, _MANY_ROWS_PER_CHANNEL = 2**16, 2**10
@@ -106,7 +107,7 @@ def project_coordinates(xyz: Tensor, matrix: Tensor) -> Tensor:
 def take_points(x: Tensor, index: Tensor) -> Tensor:
     """Rows of (batch, points, dim) at (batch, count), or rows of packed (total, dim) at an index of any shape."""
     if x.ndim == 2:
-        return x[index]
+        return take_rows(x, index)
     return x.gather(1, index[..., None].expand(-1, -1, x.shape[-1]))
 
 

@@ -83,7 +83,7 @@ class VectorAttention(nn.Module):
         (x,) = autocast_features(x=x)
         q, k, v = apply_linear(self.linear_q, x), apply_linear(self.linear_k, x), apply_linear(self.linear_v, x)
         xyz = at_least_float32(xyz)
-        offsets = (_gather(xyz, index) - xyz[:, None]).to(q.dtype)
+        offsets = (take_rows(xyz, index) - xyz[:, None]).to(q.dtype)
         if blank is not None:
             k, v, index = pad(k, (0, 0, 0, 1)), pad(v, (0, 0, 0, 1)), index.masked_fill(blank, x.shape[0])
             offsets = offsets.masked_fill(blank[..., None], 0)
@@ -99,8 +99,8 @@ class VectorAttention(nn.Module):
         if keeps_edges or not are_plain(widen, norm, rectify, narrow):
             position = widen(hidden)
             # Subtracting q would negate every edge's gradient.
-            logits = _on_edges([norm, rectify, narrow], (_gather(k, index) + position).add_(-q[:, None]))
-            return _weighted_sum(_gather(v, index) + position, weights_of(logits))
+            logits = _on_edges([norm, rectify, narrow], (take_rows(k, index) + position).add_(-q[:, None]))
+            return _weighted_sum(take_rows(v, index) + position, weights_of(logits))
 
         with torch.autocast(x.device.type, enabled=False):
             k, centre, position_weight = _normalised_terms(norm, widen, k, q, hidden, index)
@@ -120,11 +120,6 @@ def _small_size(features: Tensor) -> int:
     return _CPU_SMALL if features.is_cpu else _GPU_SMALL
 
 
-def _gather(table: Tensor, index: Tensor) -> Tensor:
-    """`F.group` for an index with no missing neighbour, which spares it a padded copy of the table."""
-    return take_rows(table, index.flatten()).unflatten(0, index.shape)
-
-
 def _on_edges(layers: list[nn.Module], edges: Tensor) -> Tensor:
     rows = edges.flatten(0, 1)
     for layer in layers:
@@ -142,7 +137,7 @@ def _in_chunks(function: Callable[..., Tensor], table: Tensor, index: Tensor, *p
     """`function(table[index], *per_point)`, with the edges formed again in backward."""
 
     def on_chunk(table: Tensor, index: Tensor, *per_point: Tensor) -> Tensor:
-        return function(_gather(table, index), *per_point)
+        return function(take_rows(table, index), *per_point)
 
     return in_chunks(on_chunk, table, index, *per_point, elements=_small_size(table))
 
