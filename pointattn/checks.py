@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from pointattn.packing import Packing
-from pointattn.torch_internals import has_hooks, is_exporting_to_onnx, is_free
+from pointattn.torch_internals import differ, has_hooks, is_exporting_to_onnx, is_free
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _PLAIN_LAYERS = (nn.Linear, nn.Conv1d, nn.BatchNorm1d, nn.ReLU)
@@ -52,7 +52,7 @@ def check_clouds(name: str, tensor: Tensor, packing: Packing | None, *trailing: 
         if isinstance(tensor, Tensor) and tensor.ndim == len(trailing) + 1:
             raise ValueError(
                 f"{name} must have shape (batch, points, {', '.join(str(axis) for axis in trailing)}), or come with "
-                f"a Packing if it is packed; got {tuple(tensor.shape)}"
+                f"a Packing, as in packing=..., if it is packed; got {tuple(tensor.shape)}"
             )
         check_shape(name, tensor, ("batch", "points", *trailing))
         return tensor.shape[0]
@@ -83,7 +83,7 @@ def check_queries(
     if query_packing is None and not is_dense:
         query_packing = packing
     query_clouds = check_clouds(name, tensor, query_packing, *trailing)
-    if query_clouds != clouds:
+    if differ(query_clouds, clouds):
         raise ValueError(f"{name} must hold as many clouds as the points do, {clouds}; got {query_clouds}")
     return query_packing
 

@@ -169,6 +169,14 @@ def is_violated(condition: Any, rule: str) -> bool:
     return False
 
 
+def differ(size: Any, other: Any) -> bool:
+    """Whether two sizes differ. If `torch.export` cannot tell, it learns that they are equal and asserts that."""
+    if torch.compiler.is_exporting() and not is_certain(size != other):
+        torch._check(size == other)
+        return False
+    return size != other
+
+
 def opaque_size(size: Any) -> Any:
     """A positive size computed from others, whose formula `torch.export` is to forget.
 

@@ -21,7 +21,13 @@ from pointattn.output.lettering import literal_text
 MAX_PIXELS, POINTS_PER_PIXEL = 1200, 3
 MAX_ERROR_PIXELS, ERROR_POINTS_PER_PIXEL = 450, 8
 MAX_ANNOTATED_CLASSES, MAX_LEGEND_ROWS = 16, 32
-USUAL_COLOURS = {"ground": "#d9b779", "vegetation": "#1b7837", "building": "#c8372d", "water": "#2c7fb8"}
+USUAL_COLOURS = {
+    "ground": "#d9b779",
+    "vegetation": "#1b7837",
+    "building": "#c8372d",
+    "water": "#2c7fb8",
+    "other": "#6f7f78",
+}
 OTHER_COLOURS = ("#56b4e9", "#7b3294", "#f0e442", "#333333", "#e78ac3", "#ff7f00", "#66c2a5", "#999999", "#08306b")
 
 

@@ -70,6 +70,7 @@ def predict(
     settings = Settings(units, columns, passes, float(margin), probabilities, parse_keep(keep), dimension)
     source = list(source) if isinstance(source, Iterator) else source
     target = None if out is None else Path(out)
+    labeller = _load(run, device, settings, overwrite)
     if _is_survey(source):
         if target is None or (target.suffix.lower() in READERS and not target.is_dir()):
             raise ValueError(f"the input is a folder or several files, so the output must be a folder; got {out}")
@@ -77,10 +78,9 @@ def predict(
             raise ValueError("each tile gets a preview of its own, so give preview=True and not a file")
         if not (files := find_clouds(as_paths(source))):
             raise ValueError("there is no tile to label")
-        return label_tiles(_load(run, device, settings, overwrite), files, target, bool(preview))
+        return label_tiles(labeller, files, target, bool(preview))
 
     picture = _preview_file(preview, target)
-    labeller = _load(run, device, settings, overwrite)
     cloud = read_cloud(source, columns) if _is_path(source) else as_cloud(source, columns)
     labeller.check_outputs(cloud, target, picture)
     tile = labeller.prepare(cloud)

@@ -7,6 +7,7 @@ import torch
 from torch.export import Dim, export
 
 from pointattn import Packing, nn
+from pointattn import functional as F
 from tests.layers import EXPORTS_ALL, LAYERS, OTHER_SIZES, Chain, exported
 from tests.models.tiny import VARIANTS, tiny
 from tests.support import DEVICE
@@ -48,11 +49,27 @@ def test_a_network_takes_any_pack(variant):
         return torch.rand(bounds[-1], 3, device=DEVICE), torch.tensor(bounds, device=DEVICE)
 
     net = Chain(call, tiny(variant, attention=EXPORTS_ALL)).eval()
-    program = export(net, pack(0, 50, 99), dynamic_shapes=(({0: Dim("T")}, {0: Dim("clouds", min=3)}),)).module()
-    xyz, bounds = pack(0, 1, 120, 127)
-    torch.testing.assert_close(program(xyz, bounds), net(xyz, bounds))
+    program = export(net, pack(0, 50, 99), dynamic_shapes=(({0: Dim("T")}, {0: Dim("clouds")}),)).module()
+    for xyz, bounds in (pack(0, 70), pack(0, 1, 120, 127)):
+        torch.testing.assert_close(program(xyz, bounds), net(xyz, bounds))
     with pytest.raises(RuntimeError, match="must end at the number of packed rows"):
         program(xyz[1:], bounds)
+
+
+def test_queries_and_points_may_each_have_a_pack_of_any_number_of_clouds():
+    def call(layer, tokens, x, token_bounds, bounds):
+        packings = {"query_packing": Packing.from_cu_seqlens(token_bounds), "packing": Packing.from_cu_seqlens(bounds)}
+        return F.point_attention(layer(tokens), x, x, **packings)
+
+    def packs(*sides):
+        features = [torch.randn(bounds[-1], 2, 8, device=DEVICE) for bounds in sides]
+        return *features, *(torch.tensor(bounds, device=DEVICE) for bounds in sides)
+
+    model, clouds = Chain(call, torch.nn.Identity()), {0: Dim("clouds")}
+    free = (({0: Dim("S")}, {0: Dim("T")}, clouds, clouds),)
+    program = export(model, packs([0, 2, 5], [0, 9, 20]), dynamic_shapes=free).module()
+    inputs = packs([0, 4], [0, 30])
+    torch.testing.assert_close(program(*inputs), model(*inputs))
 
 
 def test_a_saved_program_checks_sizes_and_has_gradients():

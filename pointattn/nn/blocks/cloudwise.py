@@ -104,7 +104,9 @@ def count_points(x: Tensor, packing: Packing | None, rule: Callable[[Any], Any])
 
 def resized(packing: Packing, rule: Callable[[Tensor], Tensor]) -> Packing:
     """The packing of clouds whose sizes follow from the present ones."""
-    return Packing.from_cu_seqlens(nn.functional.pad(rule(packing.lengths).cumsum(0), (1, 0)))
+    bounds = nn.functional.pad(rule(packing.lengths).cumsum(0), (1, 0))
+    # Under torch.export, from_cu_seqlens would hide that both packings have the same number of clouds.
+    return Packing.unchecked(bounds, None) if torch.compiler.is_exporting() else Packing.from_cu_seqlens(bounds)
 
 
 def packing_of(count: Count) -> Packing | None:
