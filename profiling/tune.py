@@ -161,7 +161,7 @@ def compile_row(
 
 def flaw(kernel: Any, capability: int) -> str | None:
     """Why a compiled kernel must not be used, if there is a reason. The small tier has to fit its smallest card."""
-    if offline.footprint(kernel).shared_bytes > device.SHARED_BYTES[90 if _tier(capability) == "large" else 86]:
+    if triton_internals.shared_bytes(kernel) > device.SHARED_BYTES[90 if _tier(capability) == "large" else 86]:
         return "it needs too much shared memory"
     if triton_internals.tensor_memory_columns(kernel) > _TENSOR_MEMORY_COLUMNS:
         return "it needs too much tensor memory"

@@ -4,15 +4,44 @@ Every access must lie in a tensor of the launch, and no two programs may write t
 """
 
 import dataclasses
+import operator
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
 
 
+def _remember_types(interpreter):
+    """Triton builds each value's type anew, which takes a third of the interpreter's time."""
+    tensor, block_type = interpreter.tl.tensor, interpreter.tl.block_type
+    make_tensor, make_type, find_dtype = tensor.__init__, block_type.__init__, interpreter._get_np_dtype
+    tensors, types, dtypes = {}, {}, {}
+
+    def new_tensor(self, handle, type):
+        if type.name not in tensors:
+            make_tensor(self, None, type)
+            tensors[type.name] = vars(self).copy()
+        vars(self).update(tensors[type.name], handle=handle)
+
+    def new_type(self, element_ty, shape):
+        key = element_ty.name, *map(operator.index, shape)
+        if key not in types:
+            make_type(self, element_ty, shape)
+            types[key] = vars(self).copy()
+        vars(self).update(types[key])
+
+    def numpy_dtype(type):
+        if type.name not in dtypes:
+            dtypes[type.name] = find_dtype(type)
+        return dtypes[type.name]
+
+    tensor.__init__, block_type.__init__, interpreter._get_np_dtype = new_tensor, new_type, numpy_dtype
+
+
 def install():
     from triton.runtime import interpreter
 
+    _remember_types(interpreter)
     builder = interpreter.interpreter_builder
     # These checks triple the cost of integer arithmetic, and outside debug mode nothing reads them.
     builder.options = dataclasses.replace(builder.options, sanitize_overflow=False)

@@ -62,7 +62,7 @@ def with_mean(problem, kind):
 
 
 def largest(x):
-    return float(x.abs().max()) if x.numel() else 0.0
+    return float(x.detach().abs().max()) if x.numel() else 0.0
 
 
 def assert_parity(problem, dtype=torch.float32, upstream=1.0, input_size=None):

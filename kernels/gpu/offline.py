@@ -35,15 +35,16 @@ def compiling_for(capability: int, processors: int = 132) -> Iterator[list[Any]]
 def footprint(kernel: Any) -> Footprint:
     """The resources of a kernel from `compiling_for`."""
     usage = dict(re.findall(r"(REG|STACK):(\d+)", triton_internals.disassemble(kernel)))
-    return Footprint(kernel.metadata.shared, int(usage["REG"]), int(usage["STACK"]))
+    return Footprint(triton_internals.shared_bytes(kernel), int(usage["REG"]), int(usage["STACK"]))
 
 
 def is_serialised(kernel: Any) -> bool:
     """Whether ptxas has given up on overlapping sm_90's tensor-core instructions, and waits after each one."""
     asked = triton_internals.ptx(kernel)
-    products = re.findall(r"HGMMA.*", triton_internals.disassemble(kernel))
+    if asked.count("wgmma.mma_async") <= asked.count("wgmma.commit_group"):
+        return False
     # `gsb0` marks the last instruction of a group that is waited for.
-    return asked.count("wgmma.mma_async") > asked.count("wgmma.commit_group") and all("gsb0" in x for x in products)
+    return all("gsb0" in x for x in re.findall(r"HGMMA.*", triton_internals.disassemble(kernel)))
 
 
 def refills_too_early(kernel: Any) -> bool:

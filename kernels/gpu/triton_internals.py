@@ -85,6 +85,11 @@ def ptx(compiled: Any) -> str:
     return compiled.asm["ptx"]
 
 
+def shared_bytes(compiled: Any) -> int:
+    """The shared memory that one program of a kernel takes."""
+    return compiled.metadata.shared
+
+
 def tensor_memory_columns(compiled: Any) -> int:
     """What a kernel takes of the memory that holds sm_100's products."""
     return getattr(compiled.metadata, "tmem_size", None) or 0

@@ -100,7 +100,8 @@ def test_results_repeat_bit_for_bit(backend, operator):
 @pytest.mark.parametrize("backend", ["torch", "numba"], indirect=True)
 def test_no_tensor_grows_with_queries_times_points(backend, operator, monkeypatch):
     monkeypatch.setattr("pointattn.ops.operator.is_intercepted", lambda _: False)  # to see inside the ops
-    sizes = []
+    monkeypatch.setattr("pointattn.kernels.cpu.threads.available", lambda: 1)  # each thread has scratch of its own
+    queries, sizes = 4096 if operator == "offset" else 2048, []  # offset attention is among the points
 
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
@@ -108,7 +109,7 @@ def test_no_tensor_grows_with_queries_times_points(backend, operator, monkeypatc
             sizes.extend(x.nbytes // 4 for x in tree_leaves(result) if isinstance(x, torch.Tensor))
             return result
 
-    problem = OPERATORS[operator](Sizes(points=4096, queries=2048, clouds=1, heads=1)).to(torch.float32)
+    problem = OPERATORS[operator](Sizes(points=4096, queries=queries, clouds=1, heads=1)).to(torch.float32)
     with Watch():
         problem.run()
-    assert 4096 * 16 <= max(sizes) <= 4096 * 2048 // 16
+    assert 4096 * 16 <= max(sizes) <= 4096 * queries // 16

@@ -33,7 +33,7 @@ def test_the_tile_table_fits_the_card_and_neither_races_nor_serialises(capabilit
 
 @pytest.mark.parametrize("capability", CARDS)
 def test_kernels_build_with_tensor_cores_and_wide_loads_and_without_atomics(capability):
-    is_whole = IS_WHOLE or capability in (86, 90)  # one card of each tier
+    is_whole = IS_WHOLE or capability == 90  # the test of the table builds the other kernels for sm_86
     kernels = compiled("operators", capability, int(is_whole))
     streaming = {"_forward", "_backward", "_assign", "_pool", "_spread", "_backward_one_tile", "_gram"}
     names = streaming | {"_gather", "_write_value_map", "_mix"} if is_whole else {"_forward", "_backward"}

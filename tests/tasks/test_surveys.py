@@ -222,7 +222,7 @@ def test_ranks_finish_after_a_kill_with_the_outputs_of_one_process(tmp_path, run
     job = partial(predict_or_die, run, folder, tmp_path / "out", **options)
     errors = on_nodes(torchrun_node, [partial(job, fatal_tile="3.laz")] * 2)
     assert sum("another rank has stopped" in str(error) for error in errors) == 1
-    assert list((tmp_path / "out").glob(".pointattn-partial-*"))
+    assert not (tmp_path / "out" / "3.laz").exists()
     for summary in on_nodes(srun_node, [job] * 2):
         assert (names(summary.labelled), names(summary.skipped)) == (NAMES[3:], NAMES[:3])
         assert names(summary.failed) == ["bad.laz"]

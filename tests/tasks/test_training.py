@@ -2,6 +2,7 @@ import json
 import os
 import shutil
 import signal
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -49,9 +50,11 @@ def test_the_run_folder_holds_the_model_its_inputs_and_its_curves(run):
 
 
 @pytest.mark.parametrize("signal_number", [signal.SIGINT, signal.SIGTERM])
-def test_a_stopped_run_resumes_to_the_very_same_weights(tmp_path, tiles, monkeypatch, capsys, signal_number):
+def test_a_stopped_run_resumes_to_the_very_same_weights(tmp_path, tiles, monkeypatch, capsys, request, signal_number):
+    # A suite that runs in the background starts with Ctrl-C ignored, so the test sets the usual handler.
     tasks.train(tiles, tmp_path / "whole", **SHORT)
-    handler = signal.getsignal(signal.SIGINT)
+    handler = signal.default_int_handler
+    request.addfinalizer(partial(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, handler)))
     with monkeypatch.context() as patch:
         stop_at_sample(patch, 30, signal_number)
         with pytest.raises(KeyboardInterrupt, match="resume"):
