@@ -14,6 +14,7 @@ from pointattn.kernels.cpu.launch import Worker
 from pointattn.kernels.cpu.pointers import Pointer
 from pointattn.kernels.cpu.product import product
 from pointattn.kernels.cpu.records import FLOAT32, dtype_of, is_given, size, stride
+from pointattn.kernels.cpu.target import INSTRUCTION_SET
 from pointattn.kernels.cpu.tiles import (
     add_up_rows,
     column_of,
@@ -25,6 +26,9 @@ from pointattn.kernels.cpu.tiles import (
     store_rows,
 )
 from pointattn.kernels.cpu.vectors import LANES, fma, full, load, store
+
+_WHOLE = 2**20
+_NARROW_SLICE = 24 if INSTRUCTION_SET == "AVX-512" else 6  # a multiple of the heights of the product's blocks
 
 
 class Buffers(NamedTuple):
@@ -42,7 +46,26 @@ def product_cycles(x: Tensor, y: Tensor, products: int) -> int:
 def step_rows(x: Tensor, y: Tensor) -> int:
     """Narrow heads take few rows at a time, so that fetching the next rows overlaps the product of these."""
     products = size(x, 3) * size(y, 3)
-    return 16 if products <= 32 * 32 else 32 if products <= 64 * 64 else 64
+    return 24 if products <= 32 * 32 else 48 if products <= 64 * 64 else 64
+
+
+@inline
+def _slice_rows(x: Tensor, y: Tensor) -> int:
+    """How many rows of a step's result one call of `product` forms.
+
+    A processor stalls when it is asked for many cache lines at once. So with narrow heads, each slice of a product
+    prefetches only its own share of the next step.
+    """
+    return _NARROW_SLICE if size(x, 3) * size(y, 3) <= 64 * 64 else _WHOLE
+
+
+@inline
+def _prefetch_next_step(x: Tensor, y: Tensor, share: Block) -> None:
+    """Rows that cannot be used where they lie are prefetched as they are copied."""
+    if _is_usable(x):
+        prefetch_rows(x, share, step_rows(x, y))
+    if _is_usable(y):
+        prefetch_rows(y, share, step_rows(x, y))
 
 
 @inline
@@ -72,7 +95,6 @@ def _is_usable(features: Tensor) -> bool:
 def _rows_of(features: Tensor, block: Block, buffer: Pointer) -> tuple[Pointer, int]:
     """A block's rows in float32, and their stride."""
     if _is_usable(features):
-        prefetch_rows(features, block, 2 * block.rows)
         return column_of(features, block), stride(features, 1)
     load_rows(buffer, features, block)
     return buffer, row_width(features)
@@ -91,13 +113,20 @@ def add_moments(
 ) -> None:
     """Adds an item's share of `a^T b`, and with a power the sums of those powers. `sums` holds every head's matrix."""
     heads, dim, width, each = size(a, 2), size(a, 3), row_width(b), matrix_size(a, b)
+    slice_rows = _slice_rows(a, b)
     fill(sums, each, heads, (dim + 2) * width, 0.0)
     for start in range(0, item.queries.rows, step_rows(a, b)):
         for head in range(heads):
             block, own = at_head(part_of(item.queries, start, step_rows(a, b)), head), sums + head * each
             left, left_stride = _rows_of(a, block, buffers.first)
             right, right_stride = _rows_of(b, block, buffers.second)
-            product(own, width, left, 1, left_stride, right, right_stride, dim, width, block.rows, True)
+            for first in range(0, dim, slice_rows):
+                count = min(slice_rows, dim - first)
+                begin = first * block.rows // dim
+                share = part_of(block, begin, (first + count) * block.rows // dim - begin)
+                _prefetch_next_step(a, b, share)
+                target, channels = own + first * width, left + first
+                product(target, width, channels, 1, left_stride, right, right_stride, count, width, block.rows, True)
             if power > 0:
                 _add_powers(own + dim * width, left, left_stride, block.rows, width, power)
                 _add_powers(own + (dim + 1) * width, right, right_stride, block.rows, width, power)
@@ -127,7 +156,11 @@ def mix_rows(
     width = row_width(out)
     rows, row_stride = _rows_of(x, block, buffers.first)
     result, result_stride = _rows_of(out, block, buffers.second) if _is_usable(out) else (buffers.second, width)
-    product(result, result_stride, rows, row_stride, 1, matrix, width, block.rows, width, size(x, 3), False)
+    for first in range(0, block.rows, _slice_rows(x, out)):
+        share = part_of(block, first, _slice_rows(x, out))
+        _prefetch_next_step(x, out, share)
+        target, source = result + first * result_stride, rows + first * row_stride
+        product(target, result_stride, source, row_stride, 1, matrix, width, share.rows, width, size(x, 3), False)
     if is_shifted:
         if is_given(shifted):
             rows, row_stride = _rows_of(shifted, block, buffers.first)

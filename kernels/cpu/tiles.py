@@ -16,7 +16,7 @@ from pointattn.kernels.cpu.pointers import Pointer
 from pointattn.kernels.cpu.records import elements, size, stride
 from pointattn.kernels.cpu.vectors import LANES, fma, load, load_first, padded, store, store_first, transpose_square
 
-_CACHED_ELEMENTS = 2**19  # a tensor up to this size is taken to be in a cache
+_CACHED_ELEMENTS = 2**17  # a tensor up to this size is taken to be in a cache
 _AHEAD = 64  # rows
 
 
@@ -50,7 +50,7 @@ def fill(target: Pointer, target_stride: int, rows: int, columns: int, value: fl
             store(target, row * target_stride + column, value)
 
 
-@jit
+@inline
 def prefetch_rows(features: Tensor, block: Block, ahead: int) -> None:
     """Asks for the rows that lie `ahead` of a block's. A processor does not foresee them if it reads one head."""
     if size(features, 0) * size(features, 1) * size(features, 2) * size(features, 3) > _CACHED_ELEMENTS:
