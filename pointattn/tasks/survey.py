@@ -120,8 +120,12 @@ class Survey:
         parts: list[Margin] = []
         taken: list[Footprint] = []
         for other in self.neighbours(path):
-            xyz, fields = self._rim(other)
-            distance = -self.outlines[path].footprint.depth(xyz[:, :2])
+            own, (xyz, fields) = self.outlines[path].footprint, self._rim(other)
+            # Most of a rim faces other tiles, and a box rules that out faster than the footprint does.
+            (low_x, low_y), (high_x, high_y), x, y = *own.box(self._margin), xyz[:, 0], xyz[:, 1]
+            near = np.flatnonzero((low_x <= x) & (x <= high_x) & (low_y <= y) & (y <= high_y))
+            xyz, fields = xyz.take(near, axis=0), fields.take(near, axis=0)
+            distance = -own.depth(xyz[:, :2])
             rows = np.flatnonzero((distance > ON_THE_EDGE) & (distance < self._margin))
             for footprint in taken:
                 rows = rows[footprint.depth(xyz[rows, :2]) < -ON_THE_EDGE]

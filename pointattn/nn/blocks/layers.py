@@ -108,6 +108,8 @@ def take_points(x: Tensor, index: Tensor) -> Tensor:
     """Rows of (batch, points, dim) at (batch, count), or rows of packed (total, dim) at an index of any shape."""
     if x.ndim == 2:
         return take_rows(x, index)
+    if x.is_cpu and not torch.is_grad_enabled() and not torch.compiler.is_compiling():  # whole rows copy faster
+        return take_rows(x.flatten(0, 1), index + x.shape[1] * torch.arange(x.shape[0], device=x.device)[:, None])
     return x.gather(1, index[..., None].expand(-1, -1, x.shape[-1]))
 
 
