@@ -14,6 +14,8 @@ from pointattn.data.units import local_metres
 
 HEIGHTS = len(WINDOWS) + 1
 MAX_HEIGHT, NOISE_REACH = 300.0, 10.0
+# In metres: how far under the terrain the network sees noise, and how far over the canopy it sees a speck.
+NOISE_DEPTH, SPECK_HEIGHT = 2.0, 3.0
 MAX_EXTENT = 1e8
 
 # The columns of a file behind each optional input, and the number of features made of them. Zeros mean "unknown".
@@ -89,18 +91,24 @@ def make_scene(
         xyz = local_metres(cloud, units)
     if (reach := max(xyz.max(), -xyz.min())) > MAX_EXTENT:
         raise ValueError(f"{cloud.path} has a point {reach:.3g} m from the others, and the limit is {MAX_EXTENT:.0e} m")
-    bottoms, tops = surface_heights(xyz) if find_noise else (xyz[:, 2], xyz[:, 2])
+    bottoms, tops, is_speck = surface_heights(xyz) if find_noise else (xyz[:, 2], xyz[:, 2], None)
     # Noise stays among the inputs, so that it is labelled, but from far away it would sway a small block.
     xyz[:, 2] = xyz[:, 2].clip(tops[np.isfinite(tops)].min() - NOISE_REACH, tops.max() + NOISE_REACH)
     cells, cell_of_point = occupied_cells(xyz)
     features = np.zeros((len(xyz), feature_count(fields)), np.float16)
-    for channel, level in enumerate(terrain_levels(bottoms, cells, cell_of_point).T):
+    levels = terrain_levels(bottoms, cells, cell_of_point)
+    for channel, level in enumerate(levels.T):
         features[:, channel] = np.clip(xyz[:, 2] - level[cell_of_point], 0, MAX_HEIGHT)
     # The depth below the top tells a wall under its roof from a bush of the same height.
     top = np.full(len(cells), -np.inf)
     np.maximum.at(top, cell_of_point, tops)
     features[:, HEIGHTS - 1] = np.clip(top[cell_of_point] - xyz[:, 2], 0, MAX_HEIGHT)
     del bottoms, tops
+    if is_speck is not None:
+        # Even a few metres of noise can sway a flat block. The features keep the heights that were found above.
+        np.maximum(xyz[:, 2], levels[cell_of_point, 0] - NOISE_DEPTH, out=xyz[:, 2])
+        ceiling = np.maximum(top, levels[:, -1])[cell_of_point[is_speck]] + SPECK_HEIGHT
+        xyz[is_speck, 2] = np.minimum(xyz[is_speck, 2], ceiling)
     features[: len(cloud), HEIGHTS:] = encode_fields(cloud, fields)
     if margin is not None:
         features[len(cloud) :, HEIGHTS:] = margin.fields

@@ -22,6 +22,7 @@ POINTS_PER_COLUMN, MIN_COLUMN_METRES = 4, 0.3
 SURFACE_VOXEL, SURFACE_COLUMNS = (1, 0.25), 32
 FLOOR_VOXEL, FLOOR_COLUMNS = (6, 1), 24
 CANOPY_VOXEL, CANOPY_COLUMNS = (2, 2), 16
+SPECK_COLUMNS = 4
 NEAR_COLUMNS = 16
 # A surface is ground if it holds the lowest point of a square of this side.
 GROUND_SIDE = 64
@@ -37,22 +38,23 @@ MAX_HIDDEN_SHARE = 0.25
 QUERY_POINTS = 2**16
 
 
-def surface_heights(xyz: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The heights, (points,) each, from which to take the terrain and the top of the canopy.
+def surface_heights(xyz: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """The heights, (points,) each, from which to take the terrain and the top of the canopy, and a mask of the specks.
 
-    They are the points' own, except that low noise is raised to the surface above it in the first, and that whatever
-    floats on its own is minus infinity in the second.
+    The heights are the points' own, except that low noise is raised to the surface above it in the first, and that
+    whatever floats on its own is minus infinity in the second. A speck is a floating body of very few points.
     """
     z = xyz[:, 2]
     if len(xyz) < POINTS_PER_COLUMN * SURFACE_COLUMNS:
-        return z, z
+        return z, z, np.zeros(len(z), bool)
     width = _column_width(xyz)
     scaled = xyz / width
     low, surface = _find_low_noise(scaled)
     raised = z.copy()
     raised[low] = surface * width
     footprint = _join(scaled, CANOPY_VOXEL)[1]
-    return raised, np.where(footprint >= min(CANOPY_COLUMNS, footprint.max()), z, -np.inf)
+    floats = footprint < min(CANOPY_COLUMNS, footprint.max())
+    return raised, np.where(floats, -np.inf, z), floats & (footprint <= SPECK_COLUMNS)
 
 
 def _column_width(xyz: np.ndarray) -> float:

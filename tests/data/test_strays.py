@@ -6,6 +6,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import ndimage
 
+from pointattn.data.in_memory import as_cloud
+from pointattn.data.scene import make_scene
 from pointattn.data.strays import _join, surface_heights
 from pointattn.data.terrain import occupied_cells, terrain_levels
 from tests.surveys import ORIGIN, village, with_noise
@@ -42,6 +44,20 @@ def test_high_noise_is_no_canopy_but_a_wire_and_a_tree_are():
     assert not tops[len(xyz) : len(noisy)].any()
     assert tops[len(noisy) :].all()
     assert tops[: len(xyz)].mean() > 0.99
+
+
+def test_the_network_sees_scattered_noise_near_the_surface_and_all_else_in_place():
+    xyz, codes = village(count=13_500)
+    wire = np.linspace((0, 16, 9), (30, 16, 9), 90)
+    noisy = with_noise(xyz, codes, (-70, 100), 1, 0)[0] - ORIGIN
+    points = np.vstack([noisy, wire])
+    seen = make_scene(as_cloud(points, None), [], "metres").xyz
+    moved = seen[:, 2] - points[:, 2]
+    seen[:, 2] -= np.median(moved)
+    is_real = np.r_[np.ones(len(xyz), bool), np.zeros(len(noisy) - len(xyz), bool), np.ones(len(wire), bool)]
+    assert np.isclose(moved, np.median(moved))[is_real].mean() > 0.999
+    low, high = np.quantile(seen[~is_real, 2] - np.median(points[: len(xyz)][codes == 2, 2]), [0.1, 0.75])
+    assert -3 < low < high < 4
 
 
 HOLLOWS = {
