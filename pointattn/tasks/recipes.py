@@ -23,7 +23,7 @@ SMALL_NETWORKS: dict[str, tuple[dict[str, Any], int]] = {
     "scaa": ({"width": 32}, 1600),
     "ptv3": (
         {"depths": (1, 1, 1, 1), "multipliers": (1, 2, 2, 3), "decoder_depth": 1, "attention_from": 3, "mlp_ratio": 2},
-        1000,
+        1400,
     ),
 }
 # Point Transformer V3's voxels, in units of radius / sqrt(points). Points on a disc lie 1.8 of these apart.
