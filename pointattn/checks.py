@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from pointattn.packing import Packing
-from pointattn.torch_internals import differ, has_hooks, is_exporting_to_onnx, is_free
+from pointattn.torch_internals import differ, has_hooks, is_exporting, is_exporting_to_onnx, is_free
 
 FLOAT_DTYPES = (torch.float32, torch.bfloat16, torch.float16, torch.float64)
 _PLAIN_LAYERS = (nn.Linear, nn.Conv1d, nn.BatchNorm1d, nn.ReLU)
@@ -61,7 +61,7 @@ def check_clouds(name: str, tensor: Tensor, packing: Packing | None, *trailing: 
             f"the packing of {name} must be a Packing, from Packing.from_lengths, from_offset, from_batch or "
             f"from_cu_seqlens; got {type(packing).__name__}"
         )
-    if torch.compiler.is_exporting() and is_exporting_to_onnx():
+    if is_exporting() and is_exporting_to_onnx():
         raise NotImplementedError(
             f"{name} is packed, and ONNX would fix the sizes of its clouds. Export with a dense batch, whose size can "
             "stay free too"
@@ -90,7 +90,7 @@ def check_queries(
 
 def check_not_free(points: int, reason: str) -> None:
     """For layers that take one number of points. ONNX's exporter would fix a free number without a word."""
-    if torch.compiler.is_exporting() and is_exporting_to_onnx() and is_free(points):
+    if is_exporting() and is_exporting_to_onnx() and is_free(points):
         raise ValueError(f"the number of points cannot stay free: {reason}")
 
 

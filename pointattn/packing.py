@@ -8,7 +8,7 @@ from torch import Tensor
 
 from pointattn.assertions import is_free_to_read, require
 from pointattn.portable import find_spans
-from pointattn.torch_internals import opaque_size
+from pointattn.torch_internals import is_exporting, opaque_size
 
 Integers = Tensor | Sequence[int]
 
@@ -53,7 +53,7 @@ class Packing:
             values = _read_integers("bounds", bounds, bounds.device)
             if values.shape[0] < 2:
                 raise ValueError(f"{_CUMULATIVE}; got {values.shape[0]} numbers")
-            if torch.compiler.is_exporting():  # PyTorch would otherwise assume that there are several clouds
+            if is_exporting():  # PyTorch would otherwise assume that there are several clouds
                 values = values[torch.arange(opaque_size(values.shape[0] - 1) + 1, device=values.device)]
             require((values[0] == 0) & (values.diff() >= 0).all(), _CUMULATIVE)
             packing = cls.unchecked(values, None)

@@ -1,4 +1,6 @@
-"""Operations that ONNX's exporter refuses or gets wrong when they are written in the usual way."""
+"""Operations that an exporter or the compiler refuses or gets wrong when they are written in the usual way."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,3 +23,13 @@ def stable_argsort(keys: Tensor, descending: bool = False) -> Tensor:
     if is_exporting_to_onnx():  # ONNX's sort is always stable, but its exporter does not know the argument
         return keys.argsort(dim=-1, descending=descending)
     return keys.argsort(dim=-1, descending=descending, stable=True)
+
+
+def larger_size(size: Any, other: Any) -> Any:
+    """`max` that leaves a traced size free. torch 2.11 cannot compile `torch.sym_max` of two plain integers."""
+    return max(size, other) if torch.compiler.is_dynamo_compiling() else torch.sym_max(size, other)
+
+
+def smaller_size(size: Any, other: Any) -> Any:
+    """`min` that leaves a traced size free, like `larger_size`."""
+    return min(size, other) if torch.compiler.is_dynamo_compiling() else torch.sym_min(size, other)

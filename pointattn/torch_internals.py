@@ -143,6 +143,15 @@ def watch_changes(tensor: Tensor) -> Tensor:
     return witness
 
 
+def is_exporting() -> bool:
+    """Whether `torch.export` is tracing this call. Asked inside `torch.compile`, torch 2.11 itself always says yes."""
+    return torch.compiler.is_exporting()
+
+
+# The compiler calls a function with this mark instead of tracing it. The public decorator imports the whole compiler.
+is_exporting._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
 def is_certain(condition: Any) -> bool:
     """A condition on sizes, for choosing between two ways to the same result.
 
@@ -154,7 +163,7 @@ def is_certain(condition: Any) -> bool:
         return bool(condition)
     from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-    return statically_known_true(condition) if torch.compiler.is_exporting() else guard_or_false(condition)
+    return statically_known_true(condition) if is_exporting() else guard_or_false(condition)
 
 
 def is_violated(condition: Any, rule: str) -> bool:
@@ -171,7 +180,7 @@ def is_violated(condition: Any, rule: str) -> bool:
 
 def differ(size: Any, other: Any) -> bool:
     """Whether two sizes differ. If `torch.export` cannot tell, it learns that they are equal and asserts that."""
-    if torch.compiler.is_exporting() and not is_certain(size != other):
+    if is_exporting() and not is_certain(size != other):
         torch._check(size == other)
         return False
     return size != other
@@ -182,7 +191,7 @@ def opaque_size(size: Any) -> Any:
 
     PyTorch would otherwise assume that it is not 1, and refuse to leave the input free unless it can prove that.
     """
-    if not torch.compiler.is_exporting() or is_exporting_to_onnx() or not is_free(size):
+    if not is_exporting() or is_exporting_to_onnx() or not is_free(size):
         return size
     return known_positive(torch.scalar_tensor(size, dtype=torch.int64, device="cpu").item())
 
@@ -204,7 +213,7 @@ def is_free(size: Any) -> bool:
 
 def is_exporting_to_onnx() -> bool:
     """Whether `torch.onnx.export` is tracing this call."""
-    if not torch.compiler.is_exporting():
+    if not is_exporting():
         return torch.jit.is_tracing() and torch.onnx.is_in_onnx_export()
     # The public function answers False in the exporter's second attempt, which is strict.
     from torch.onnx._internal.exporter import _flags

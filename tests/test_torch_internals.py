@@ -179,3 +179,14 @@ def test_varlen_attention_can_be_kept_from_cudnn():
     assert "_should_use_cudnn(query.device.index)" in inspect.getsource(varlen)
     with internals.varlen_without_cudnn():
         assert not varlen._should_use_cudnn(0)
+
+
+def test_exporting_is_told_from_compiling():
+    class Says(torch.nn.Module):
+        def forward(self, x):
+            return x + int(internals.is_exporting())
+
+    zero = torch.zeros(())
+    assert Says()(zero) == torch.compile(Says(), backend="eager", fullgraph=True)(zero) == 0
+    for strict in (False, True):
+        assert torch.export.export(Says(), (zero,), strict=strict).module()(zero) == 1

@@ -16,6 +16,7 @@ from pointattn.functional.supertokens import pool
 from pointattn.nn.blocks.layers import check_positive
 from pointattn.ops.linear import apply_linear
 from pointattn.packing import Packing
+from pointattn.torch_internals import is_exporting
 
 _EPS = 1e-5
 _STRUCTURED_TEMPERATURE_RANGE = (0.1, 5.0)
@@ -144,7 +145,7 @@ class _StructuredMesh(_PhysicsAttention):
 
     def _as_mesh(self, x: Tensor) -> Tensor:
         size = [getattr(self, axis) for axis in self._AXES]
-        if torch.compiler.is_exporting():
+        if is_exporting():
             check_not_free(x.shape[1], f"pass x as (batch, {', '.join(self._AXES)}, {self.dim}) and free those axes")
         if x.shape[1] != math.prod(size):
             raise ValueError(

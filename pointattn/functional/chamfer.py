@@ -8,6 +8,7 @@ from pointattn.functional.coordinates import read_search
 from pointattn.functional.geometry import search_nearest
 from pointattn.ops.channel import gram
 from pointattn.packing import Packing
+from pointattn.portable import larger_size
 from pointattn.reference import geometry as reference
 
 
@@ -44,7 +45,7 @@ def _mean_distance(
 ) -> Tensor:
     distance = search_nearest(target, source, 1, target_packing, packing, squared).distance.squeeze(-1)
     if packing is None:
-        return distance.sum(1) / torch.sym_max(distance.shape[1], 1)  # type: ignore[return-value]
+        return distance.sum(1) / larger_size(distance.shape[1], 1)
     # Unlike `segment_reduce`, this operator has second derivatives, and keeps its digits without float64.
     bounds, is_infinite = packing.bounds_on(distance.device), distance == torch.inf
     terms = torch.stack([distance.masked_fill(is_infinite, 0), is_infinite.to(distance.dtype)], dim=-1)

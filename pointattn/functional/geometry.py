@@ -21,7 +21,7 @@ from pointattn.packing import Packing
 from pointattn.portable import add_tiny
 from pointattn.reference import geometry as reference
 from pointattn.segments import take_rows
-from pointattn.torch_internals import has_tangent, is_transformed
+from pointattn.torch_internals import has_tangent, is_exporting, is_transformed
 
 
 class Neighbors(NamedTuple):
@@ -176,7 +176,7 @@ def group(features: Tensor, index: Tensor) -> Tensor:
     if features.ndim == 3:
         rows = rows + points * torch.arange(index.shape[0], device=index.device).view(-1, *[1] * (index.ndim - 1))
     is_wrong = index != -1
-    if torch.compiler.is_exporting():  # ONNX's exporter cannot add a free size to booleans
+    if is_exporting():  # ONNX's exporter cannot add a free size to booleans
         is_wrong = is_wrong.long()
     rows = torch.where((index >= 0) & (index < points), rows, zeros + is_wrong).flatten()
     return take_rows(table, rows).view(*index.shape, channels)

@@ -59,7 +59,7 @@ class GuardedWeights(Weights):
             self._ticket.versions = [(term, _version_of(term)) for term in scores if isinstance(term, Tensor)]
             self._ticket.is_in_checkpoint = internals.is_in_reentrant_checkpoint()
             self._ticket.has_graph = torch.is_grad_enabled()
-        elif not (torch.is_grad_enabled() or torch.compiler.is_exporting()):
+        elif not (torch.is_grad_enabled() or internals.is_exporting()):
             self._ticket = _ISSUE_TICKET(scores.q)
 
     def read(self, of_scores: bool = True, is_differentiated: bool = True) -> tuple[Scores, Any]:
@@ -68,7 +68,7 @@ class GuardedWeights(Weights):
         has_gradient = is_differentiated and any(term.requires_grad for term in terms)
         if not torch.compiler.is_compiling():
             _check(ticket, of_scores, needs_gradient, has_gradient)
-        elif not torch.compiler.is_exporting() and _needs_compiled_check(ticket, needs_gradient, has_gradient):
+        elif not internals.is_exporting() and _needs_compiled_check(ticket, needs_gradient, has_gradient):
             is_sound = _CHECK_TICKET(
                 terms[0].detach(), ticket, [x.detach() for x in terms], of_scores, needs_gradient, has_gradient
             )

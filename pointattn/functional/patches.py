@@ -13,6 +13,7 @@ from pointattn.checks import check_integer, check_shape
 from pointattn.functional.arguments import check_heads, read_attention, unbatched
 from pointattn.functional.attention import run_attention
 from pointattn.packing import Packing, packing_of_rows
+from pointattn.portable import larger_size, smaller_size
 from pointattn.position import Position
 from pointattn.reference import patches as reference
 from pointattn.reference.per_cloud import by_cloud, join
@@ -165,7 +166,7 @@ def cut_patches(order: Tensor | None, patch_size: int, x: Tensor, packing: Packi
 
 def _equal_patches(order: Tensor, ranks: Tensor, size: int, clouds: int, points: int) -> Patches:
     """Patches of one length, since ONNX takes no packs. A cloud's last patch overlaps the one before."""
-    length: Any = torch.sym_min(points, size)
+    length: Any = smaller_size(points, size)
     count = (points + size - 1) // size
     starts = (torch.arange(count, device=order.device) * size).clamp(max=points - length)
     places = starts[:, None] + torch.arange(length, device=order.device)
@@ -194,10 +195,10 @@ def _count_patches(size: int, x: Tensor, packing: Packing | None) -> tuple[Any, 
     """The numbers of patches (at least 1) and of their keys, or upper limits if the host does not know the lengths."""
     if packing is None:
         patches = (x.shape[1] + size - 1) // size * x.shape[0]
-        return torch.sym_max(patches, 1), patches * torch.sym_min(x.shape[1], size)
+        return larger_size(patches, 1), patches * smaller_size(x.shape[1], size)
     if not packing.is_known:
         full = packing.total // size
-        return full + packing.clouds + 1, packing.total + torch.sym_min(full, packing.clouds) * (size - 1)
+        return full + packing.clouds + 1, packing.total + smaller_size(full, packing.clouds) * (size - 1)
     lengths = packing.lengths
     counts = (lengths + (size - 1)) // size
     return max(int(counts.sum()), 1), int((counts * lengths.clamp(max=size)).sum())

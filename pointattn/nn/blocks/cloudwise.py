@@ -14,9 +14,9 @@ from torch import Tensor, nn
 from pointattn.backend import current_backend
 from pointattn.ops.channel import gram
 from pointattn.packing import Packing
-from pointattn.portable import stable_argsort
+from pointattn.portable import larger_size, smaller_size, stable_argsort
 from pointattn.segments import extreme_rows, repeat_rows
-from pointattn.torch_internals import known_positive, opaque_size
+from pointattn.torch_internals import is_exporting, known_positive, opaque_size
 
 # The number of points in every dense cloud, or the packing of clouds that differ in size.
 Count = int | Packing
@@ -106,7 +106,7 @@ def resized(packing: Packing, rule: Callable[[Tensor], Tensor]) -> Packing:
     """The packing of clouds whose sizes follow from the present ones."""
     bounds = nn.functional.pad(rule(packing.lengths).cumsum(0), (1, 0))
     # Under torch.export, from_cu_seqlens would hide that both packings have the same number of clouds.
-    return Packing.unchecked(bounds, None) if torch.compiler.is_exporting() else Packing.from_cu_seqlens(bounds)
+    return Packing.unchecked(bounds, None) if is_exporting() else Packing.from_cu_seqlens(bounds)
 
 
 def packing_of(count: Count) -> Packing | None:
@@ -116,12 +116,12 @@ def packing_of(count: Count) -> Packing | None:
 
 def at_most(size: Any, limit: Any) -> Any:
     """The smaller of two sizes, for the rules of `count_points`. It leaves a traced size free."""
-    return size.clamp(max=limit) if isinstance(size, Tensor) else torch.sym_min(size, limit)
+    return size.clamp(max=limit) if isinstance(size, Tensor) else smaller_size(size, limit)
 
 
 def at_least(size: Any, limit: Any) -> Any:
     """The larger of two sizes, for the rules of `count_points`. It leaves a traced size free."""
-    return size.clamp(min=limit) if isinstance(size, Tensor) else torch.sym_max(size, limit)
+    return size.clamp(min=limit) if isinstance(size, Tensor) else larger_size(size, limit)
 
 
 def quarter(size: Any) -> Any:
@@ -143,7 +143,7 @@ def first_points(x: Tensor, packing: Packing | None, count: Count) -> Tensor:
     if packing is not None:
         return x[first_indices(x, packing, count)]
     # Whether a slice is contiguous depends on the sizes, so an exported program would refuse some of them.
-    return x.index_select(1, first_indices(x, None, count)[0]) if torch.compiler.is_exporting() else x[:, :count]
+    return x.index_select(1, first_indices(x, None, count)[0]) if is_exporting() else x[:, :count]
 
 
 def _reduce(x: Tensor, reduction: str, packing: Packing) -> Tensor:

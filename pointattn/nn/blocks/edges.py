@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
-from pointattn.torch_internals import is_transformed
+from pointattn.torch_internals import is_exporting, is_transformed
 
 
 def in_chunks(
@@ -26,9 +26,9 @@ def in_chunks(
         elements: of a chunk's (centres, neighbours, channels).
         may_draw: whether `function` may draw random numbers, which backward must then draw again.
     """
-    if torch.compiler.is_compiling() and not torch.compiler.is_exporting():  # a traced loop would fix N
+    if torch.compiler.is_compiling() and not is_exporting():  # a traced loop would fix N
         return checkpoint(function, table, index, *per_centre, use_reentrant=False)
-    if torch.compiler.is_exporting() or is_transformed():  # neither can checkpoint
+    if is_exporting() or is_transformed():  # neither can checkpoint
         return function(table, index, *per_centre)
     # Each chunk makes a gradient as large as the table, so smaller chunks than that would cost quadratic time.
     step = max(1, max(elements, 2 * table.numel()) // max(1, index[..., :1, :].numel() * table.shape[-1]))
