@@ -221,6 +221,18 @@ def is_exporting_to_onnx() -> bool:
     return _flags._is_onnx_exporting
 
 
+def traced_loop(
+    goes_on: Callable[..., Tensor], step: Callable[..., Any], state: tuple[Tensor, ...], constants: tuple[Tensor, ...]
+) -> Any:
+    """`torch.while_loop`, whose functions take the state and then the constants.
+
+    The public function caches its traces, and so fixes any size that an earlier export in the process had fixed.
+    """
+    from torch._higher_order_ops.while_loop import while_loop_op
+
+    return while_loop_op(goes_on, step, state, constants)
+
+
 def assert_on_device(condition: Tensor, message: str) -> None:
     """An assertion that compiles, and does not wait for a GPU."""
     torch._assert_async(condition, message)

@@ -8,6 +8,7 @@ from torch.nn.functional import pad
 
 from pointattn.portable import find_spans
 from pointattn.reference.geometry import squared_distances
+from pointattn.torch_internals import traced_loop
 
 
 def knn(xyz: Tensor, queries: Tensor, _bounds: None, _query_bounds: None, k: int, *_: object) -> tuple[Tensor, Tensor]:
@@ -32,10 +33,11 @@ def farthest_point_sample(xyz: Tensor, *arguments: Any) -> Tensor:
     clouds, points = xyz.shape[:2]
     rows, places = torch.arange(points, device=xyz.device), torch.arange(count, device=xyz.device)
 
-    def is_unfinished(done: Tensor, pick: Tensor, nearest: Tensor, index: Tensor) -> Tensor:
+    def is_unfinished(done: Tensor, pick: Tensor, nearest: Tensor, index: Tensor, *_: Tensor) -> Tensor:
         return done < index.shape[1]
 
-    def take(done: Tensor, pick: Tensor, nearest: Tensor, index: Tensor) -> tuple[Tensor, ...]:
+    def take(done: Tensor, pick: Tensor, nearest: Tensor, index: Tensor, *constants: Tensor) -> tuple[Tensor, ...]:
+        xyz, rows, places = constants
         squared = squared_distances(xyz, xyz.gather(1, pick[..., None].expand(-1, -1, xyz.shape[2])))[:, 0]
         nearest = torch.where(rows == pick, -2.0, nearest.minimum(squared))
         return done + 1, nearest.argmax(1, keepdim=True), nearest, torch.where(places == done, pick, index)
@@ -43,7 +45,7 @@ def farthest_point_sample(xyz: Tensor, *arguments: Any) -> Tensor:
     first = rows.new_full((clouds, 1), start) if starts is None else starts.to(xyz.device)[:, None].clone()
     nearest = torch.where(xyz.isfinite().all(-1), torch.inf, -1.0).to(xyz.dtype)
     state = rows.new_zeros(()), first, nearest, rows.new_zeros((clouds, count))
-    return torch.while_loop(is_unfinished, take, state)[3]
+    return traced_loop(is_unfinished, take, state, (xyz, rows, places))[3]
 
 
 def _lowest(cost: Tensor, k: int) -> tuple[Tensor, Tensor]:

@@ -34,6 +34,14 @@ def test_a_network_takes_other_sizes(variant):
         torch.testing.assert_close(program(xyz)[0], net(xyz))
 
 
+def test_an_earlier_export_with_fixed_sizes_fixes_none_in_a_later_one():
+    sampler, example = Chain(lambda xyz: F.farthest_point_sample(xyz, 8)).eval(), (torch.rand(2, 99, 3),)
+    torch.onnx.export(sampler, example, verbose=False)
+    program = torch.onnx.export(sampler, example, dynamic_shapes=(({0: Dim("batch"), 1: Dim("N")},),), verbose=False)
+    xyz = torch.rand(3, 40, 3)
+    assert program(xyz)[0].equal(sampler(xyz))
+
+
 def test_tiny_constants_survive_the_optimiser():
     def call(x):
         heads = x.unsqueeze(2)
