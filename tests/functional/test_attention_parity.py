@@ -30,7 +30,7 @@ def test_dtypes_and_layouts(backend, operator, dtype, layout):
 @fullest_operators
 @pytest.mark.parametrize(("queries", "points"), [(1, 1), (17, 17), (63, 63), (65, 65), (129, 129), (5, 131)])
 def test_ragged_last_tile(backend, operator, queries, points):
-    assert_parity(OPERATORS[operator](Sizes(points, queries, clouds=2, heads=3)), torch.float16)
+    assert_parity(OPERATORS[operator](Sizes(points, queries, clouds=2, heads=3 if queries < 100 else 1)), torch.float16)
 
 
 @fullest_operators

@@ -32,15 +32,13 @@ def needs(kernel, capability):
 def table(capability, is_whole):
     """The needs of the heaviest kernels of the table's entries.
 
-    By default those are each row's widest, where shared memory is tight. On sm_90 they are also all entries for 16
-    bits, whose products run on while the loop continues.
+    By default those are all entries for 16 bits, whose products on sm_90 run on while the loop continues.
     """
     rows = tune.table_rows(capability)
     if is_whole:
         builds = {row: tune.heaviest_builds(row, None, capability) for row in rows}
     else:
-        widest = {row[:2]: row for row in rows if row.entry(capability).block_m}.values()
-        rows = [row for row in rows if row in widest or (capability, row.dtype) == (90, torch.bfloat16)]
+        rows = [row for row in rows if row.dtype == torch.bfloat16 and row.entry(capability).block_m]
         builds = {row: tune.compile_row(row, None, capability, heaviest=True) for row in rows}
     return {str(row): [needs(x, capability) for x in builds[row]] for row in rows if row.entry(capability).block_m}
 

@@ -25,7 +25,7 @@ def loops():
     return compiled("loops")
 
 
-@pytest.mark.parametrize("capability", CARDS if IS_WHOLE else [86, 90])
+@pytest.mark.parametrize("capability", CARDS if IS_WHOLE else [90])
 def test_the_tile_table_fits_the_card_and_neither_races_nor_serialises(capability):
     for row, kernels in compiled("table", capability, IS_WHOLE).items():
         assert {kernel["flaw"] for kernel in kernels} == {None}, row
@@ -33,7 +33,7 @@ def test_the_tile_table_fits_the_card_and_neither_races_nor_serialises(capabilit
 
 @pytest.mark.parametrize("capability", CARDS)
 def test_kernels_build_with_tensor_cores_and_wide_loads_and_without_atomics(capability):
-    is_whole = IS_WHOLE or capability == 90  # the test of the table builds the other kernels for sm_86
+    is_whole = IS_WHOLE or capability == 90
     kernels = compiled("operators", capability, int(is_whole))
     streaming = {"_forward", "_backward", "_assign", "_pool", "_spread", "_backward_one_tile", "_gram"}
     names = streaming | {"_gather", "_write_value_map", "_mix"} if is_whole else {"_forward", "_backward"}

@@ -68,7 +68,10 @@ def test_unmarked_noise_costs_the_real_points_little(tmp_path, run, heights, clu
     assert noisy["mean_iou"] > clean["mean_iou"] - 2
 
 
-def test_overlapping_strips_are_labelled_as_one_is(tmp_path, run):
+@pytest.mark.usefixtures("few_charts")
+def test_overlapping_strips_are_labelled_as_one_is(tmp_path, tiles):
+    # Only a third of the blocks have strips, so the shared run's 100 steps are too few to learn them reliably.
+    run = tasks.train(tiles, tmp_path / "run", classes=CLASSES, steps=300, **TINY).folder
     assert tasks.evaluate(run, write_las(tmp_path / "a.las", *in_strips(XYZ, CODES, 5)))["mean_iou"] > 95
 
 

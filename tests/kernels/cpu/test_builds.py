@@ -35,18 +35,20 @@ def read_only_install(tmp_path, monkeypatch):
 
 
 @pytest.mark.skipif(target.INSTRUCTION_SET == "NEON", reason="needs an x86 processor")
-def test_avx2_gives_the_same_bits_from_a_read_only_install_and_neon_compiles(tmp_path, monkeypatch, read_only_install):
+def test_checked_avx2_gives_the_same_bits_when_read_only_and_neon_compiles(tmp_path, monkeypatch, read_only_install):
     monkeypatch.setenv("NUMBA_CPU_NAME", "haswell")
     monkeypatch.setenv("NUMBA_CPU_FEATURES", "+avx,+avx2,+fma,+f16c")
+    monkeypatch.setenv("NUMBA_BOUNDSCHECK", "1")
     facts = run_workload(tmp_path, "neon")
     assert facts["source"].startswith(str(read_only_install))
-    assert (facts["build"][0], facts["x86"]) == ("AVX2", ["ymm"])
+    assert (facts["build"], facts["x86"]) == (["AVX2", True], ["ymm"])
     assert facts["neon"]["multiplies"] > 24 * 8
     # A call into the compiler's own library, such as for float16, would not link.
     allowed = ("_ZN", "pointattn_", "sched_yield", "mem", "Py", "numba_", "NRT_", "abort", "printf", "fflush", "puts")
     assert [name for name in facts["neon"]["calls"] if not name.startswith(allowed)] == []
 
 
+@pytest.mark.skipif(target.INSTRUCTION_SET == "AVX2", reason="the test above runs that build with bounds checks")
 def test_no_access_is_out_of_bounds(tmp_path, monkeypatch):
     monkeypatch.setenv("NUMBA_BOUNDSCHECK", "1")
     assert run_workload(tmp_path)["build"] == [target.INSTRUCTION_SET, True]
