@@ -230,7 +230,7 @@ def traced_loop(
     """
     from torch._higher_order_ops.while_loop import while_loop_op
 
-    return while_loop_op(goes_on, step, state, constants)
+    return while_loop_op(goes_on, step, state, constants)  # type: ignore[arg-type]
 
 
 def assert_on_device(condition: Tensor, message: str) -> None:
